@@ -4,7 +4,6 @@ Each attempt builds a new session and takes the first keys that it finds. So fil
 botocore's own refreshing, which runs inline and swallows errors, never comes into play.
 """
 
-import functools
 import os
 import re
 from typing import Any, NoReturn
@@ -77,24 +76,16 @@ class AwsChain:
 
 def _session(profile: str | None, timeout: float) -> Any:
     import botocore.config
-    import botocore.session
 
-    session = botocore.session.Session(profile=profile)
-    session.register_component("data_loader", _service_models())
+    from shardscope.credentials.botocore_session import new_session
+
+    session = new_session(profile)
     session.set_default_client_config(
         botocore.config.Config(
             connect_timeout=timeout, read_timeout=timeout, retries={"total_max_attempts": 1}
         )
     )
     return session
-
-
-@functools.cache
-def _service_models() -> Any:
-    """Shared between sessions, because parsing the models is most of the cost of an STS call."""
-    import botocore.loaders
-
-    return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 def _providers(session: Any, timeout: float) -> "tuple[list[Any], _MetadataWatch]":

@@ -1,27 +1,30 @@
-"""S3 and its look-alikes. boto3 builds, signs and parses; our transport and refresher do the rest."""
+"""S3 and its look-alikes. botocore builds, signs and parses; our transport and refresher do the rest."""
 
+import contextlib
 import io
 import threading
+from collections.abc import Iterator
 from typing import Any
 
-import boto3
 import botocore.credentials
-import botocore.session
 from botocore import UNSIGNED
 from botocore.awsrequest import AWSResponse
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from botocore.parsers import RestXMLParser
 
 from shardscope.credentials import Credentials, Refresher
+from shardscope.credentials.botocore_session import new_session
 from shardscope.errors import ConfigurationError, CredentialsError
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, Buffer, EmptyBody, ObjectInfo, Response, TransientError
 from shardscope.storage.caller_client import CallerBody, etag, get_arguments
-from shardscope.storage.transport import SocketBody, Transport, located, read_all
+from shardscope.storage.s3_route import Route
+from shardscope.storage.transport import SocketBody, Transport, located, range_header, read_all
 from shardscope.storage.urls import bucket_and_key
 from shardscope_telemetry.process import PerProcess
 
-# What botocore cannot pass along for us: the attempt, keys and payload of this thread's call.
+# What botocore cannot pass along for us: the attempt, keys, payload and request of this thread's call.
 _call = threading.local()
 
 
@@ -53,7 +56,9 @@ class _Sender:
         }
         payload = _call.payload if request.method == "PUT" else None
         answer = self._transport.request(request.method, request.url, headers, attempt, payload)
-        if _call.streaming and request.method == "GET" and answer.status < 300:
+        _call.sent = request.url, headers
+        # A directory bucket's read may begin with a request for a session.
+        if _call.streaming and request.method == "GET" and answer.status < 300 and "?" not in request.url:
             _call.body = SocketBody(answer, attempt)
             return AWSResponse(request.url, answer.status, answer.headers, answer)
         return AWSResponse(request.url, answer.status, answer.headers, _Content(read_all(answer, attempt)))
@@ -82,6 +87,8 @@ class S3Store:
         self._profile = profile
         self._always = {"RequestPayer": "requester"} if requester_pays else {}
         self._client: Any = None
+        self._transport = Transport()  # replaced by one with the profile's CA bundle, along with the client
+        self._routes: dict[str, Route | None] = {}
         self._building = PerProcess(threading.Lock)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,6 +96,8 @@ class S3Store:
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         try:
+            if route := self._routes.get(bucket_and_key(url)[0]):
+                return self._get_by(route, url, range_header(start, end), version, attempt)
             reply = self._request("get_object", url, attempt, **get_arguments(url, start, end, version))
         except ClientError as error:
             if failures.status_of(error) == 416:
@@ -137,21 +146,46 @@ class S3Store:
         self._request("delete_object", url, attempt, **get_arguments(url))
 
     def close_idle(self) -> None:
-        if self._client is not None:
-            self._client.close()
+        self._transport.close_idle()
+
+    def _get_by(
+        self, route: Route, url: str, wanted: str | None, version: str | None, attempt: Attempt
+    ) -> Response:
+        bucket, key = bucket_and_key(url)
+        conditions = {"Range": wanted, "If-Match": version and f'"{version}"'}
+        with self._keys_on_trial(url, attempt) as keys:
+            address, headers = route.get(key, {n: value for n, value in conditions.items() if value}, keys)
+            answer = self._transport.request("GET", address, headers, attempt)
+            if answer.status >= 300:
+                reply = {"status_code": answer.status, "headers": answer.headers}
+                error = RestXMLParser().parse(reply | {"body": read_all(answer, attempt)}, None)
+                if answer.status < 400:
+                    self._routes.pop(bucket, None)  # botocore knows how to follow
+                    raise TransientError("server_error", f"HTTP {answer.status}: the bucket has moved")
+                raise ClientError(error, "GetObject")
+        found = answer.headers
+        return located(
+            SocketBody(answer, attempt), found.get("Content-Range"), found.get("Content-Length"), etag(found)
+        )
 
     def _request(self, operation: str, url: str, attempt: Attempt, **arguments: Any) -> Any:
         # Keys may name the endpoint, so they come first; and again after, as building can outlast them.
         client = self._client or self._build_client(self._keys(attempt))
-        keys = self._keys(attempt)
-        _call.attempt, _call.keys, _call.body, _call.streaming = (
-            attempt,
-            keys,
-            None,
-            operation == "get_object",
-        )
-        try:
+        with self._keys_on_trial(url, attempt) as keys:
+            _call.attempt, _call.keys, _call.streaming = attempt, keys, operation == "get_object"
+            _call.body = _call.sent = None
             reply = getattr(client, operation)(**arguments, **self._always)
+        if _call.sent and arguments["Bucket"] not in self._routes:
+            address, headers = _call.sent
+            self._routes[arguments["Bucket"]] = Route.taken_by(address, headers, arguments.get("Key", ""))
+        return reply
+
+    @contextlib.contextmanager
+    def _keys_on_trial(self, url: str, attempt: Attempt) -> Iterator[Credentials | None]:
+        """Keys for one request. The refresher is told what the store thought of them."""
+        keys = self._keys(attempt)
+        try:
+            yield keys
         except ClientError as error:
             refusal = failures.translate(error, url)
             if not isinstance(refusal, failures.KeysRefusedError):
@@ -161,7 +195,6 @@ class S3Store:
             raise CredentialsError(str(refusal)) from None
         if self.refresher and keys:
             self.refresher.accepted(keys)
-        return reply
 
     def _keys(self, attempt: Attempt) -> Credentials | None:
         return self.refresher.current(attempt.cancelled) if self.refresher else None
@@ -169,10 +202,12 @@ class S3Store:
     def _build_client(self, keys: Credentials | None) -> Any:
         with self._building.get():
             if self._client is None:
-                session = botocore.session.Session(profile=self._profile)
+                session = new_session(self._profile)
                 session.register_component(
                     "credential_provider", botocore.credentials.CredentialResolver([_KeysOfThisCall()])
                 )
+                # No date is ever used, and parsing them is most of the cost of a listing.
+                session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
                 config = Config(
                     retries={"total_max_attempts": 1, "mode": "standard"},  # so that every retry is ours
                     request_checksum_calculation="when_required",
@@ -180,7 +215,7 @@ class S3Store:
                     signature_version=None if keys else UNSIGNED,
                 )
                 try:
-                    client = boto3.Session(botocore_session=session).client(
+                    client = session.create_client(
                         "s3",
                         endpoint_url=self._endpoint_url or (keys and keys.endpoint_url),
                         region_name=self._region or (keys and keys.region),
@@ -188,6 +223,7 @@ class S3Store:
                     )
                 except ValueError as error:
                     raise ConfigurationError(f"{error}. An endpoint looks like https://host:port.") from None
-                client._endpoint.http_session = _Sender(Transport(session.get_config_variable("ca_bundle")))
+                self._transport = Transport(session.get_config_variable("ca_bundle"))
+                client._endpoint.http_session = _Sender(self._transport)
                 self._client = client
         return self._client

@@ -141,9 +141,9 @@ class FaultStore:
         _split(url)
         kinds = SCRIPTED_FAULTS if method == "GET" else ("reset", "hang", "throttle", "ok")
         for fault in faults:
-            if fault not in kinds and not (isinstance(fault, int) and 400 <= fault <= 599):
+            if fault not in kinds and not (isinstance(fault, int) and 300 <= fault <= 599):
                 raise ConfigurationError(
-                    f"A fault for {method} is a status from 400 to 599 or one of {', '.join(kinds)}, "
+                    f"A fault for {method} is a status from 300 to 599 or one of {', '.join(kinds)}, "
                     f"not {fault!r}."
                 )
         self._call("script", method=method, url=url, faults=faults, after=checks.whole_number("after", after))
