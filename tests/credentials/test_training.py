@@ -1,9 +1,11 @@
 """Keys under a DataLoader's workers."""
 
+import threading
 import time
 from dataclasses import replace
 
 import pytest
+import torch
 
 import shardscope
 from shardscope import CredentialsError, Refresh
@@ -94,3 +96,31 @@ def test_keys_that_run_out_in_a_worker_reach_the_trainer_as_a_credentials_error(
     store.revoke_keys()
     with pytest.raises(CredentialsError, match=r"unavailable for \d+ s.*503"):
         epoch(loader)
+
+
+def test_a_refresh_under_way_when_a_worker_ends_is_still_counted(store):
+    fill(store, 1)
+    before, slow_issuer = shardscope.stats(), Faults(key_lifetime=600, issuer_latency=0.2)
+    store.set_faults(slow_issuer)
+
+    def until_the_worker_asks(sample):
+        wait_until(asked.is_set, interval=0.005)
+        return sample
+
+    def issuer():
+        if torch.utils.data.get_worker_info():
+            asked.set()
+        return store.issuer()
+
+    asked = threading.Event()
+    dataset = shardscope.StreamingDataset(
+        "s3://bucket/train/",
+        credentials=issuer,
+        refresh=Refresh(fraction=0.5 / 600),
+        transform=until_the_worker_asks,
+    )
+    epoch(shardscope.DataLoader(dataset, batch_size=8, num_workers=1))
+    del dataset
+    wait_until(
+        lambda: (shardscope.stats() - before).credential_refreshes == store.counts().issuer_calls, timeout=10
+    )

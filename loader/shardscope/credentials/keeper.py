@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing.util
 import os
 import queue
 import random
@@ -22,6 +23,7 @@ from shardscope_telemetry import catalogue, events, stages
 
 _POLL_SECONDS = 0.1
 _NAP_SECONDS = 1.0  # how soon a rotated file, or a clock that jumped, is noticed
+_EXIT_SECONDS = 0.5  # how long a process that is ending waits for an attempt under way
 _GAUGES = (catalogue.CREDENTIAL_EXPIRY, catalogue.CREDENTIAL_REFRESH_DUE, catalogue.CREDENTIAL_FAILING)
 
 
@@ -52,6 +54,9 @@ class Keeper:
         self._serving: tuple[Credentials, float] | None = None
         self._owner = object()  # the gauges must not keep this object alive
         weakref.finalize(self, _retire, os.getpid(), self._alarm, self._owner).atexit = False
+        # Taken for good at exit, before the last export: so every attempt that reaches the issuer is counted.
+        self._attempting = threading.Lock()
+        multiprocessing.util.Finalize(self, self._attempting.acquire, (True, _EXIT_SECONDS), exitpriority=-50)
         if held:
             held.issued.keys.hide()
             with self._changed:
@@ -98,7 +103,13 @@ class Keeper:
         files = self._files.now()
         rotated, self._files = files != self._files, files
         if rotated or time.time() >= self._schedule.attempt_at:
-            self._refresh()
+            # A process that is slow to end, as one saving a last checkpoint is, still gets its keys.
+            locked = self._attempting.acquire(timeout=2 * _EXIT_SECONDS)
+            try:
+                self._refresh()
+            finally:
+                if locked:
+                    self._attempting.release()
         with self._changed:
             self._running = self._has_work()
             return min(self._schedule.attempt_at - time.time(), _NAP_SECONDS) if self._running else None
