@@ -165,9 +165,9 @@ def _size(field: bytes) -> int:
 
 def _check_sum(header: bytes, url: str, offset: int) -> None:
     counted = header[:148] + b" " * 8 + header[156:]
-    unsigned = sum(counted)
-    signed = unsigned - 256 * sum(byte > 127 for byte in counted)  # as some old tars have it
-    if _size(header[148:156]) not in (unsigned, signed):
+    stated, unsigned = _size(header[148:156]), sum(counted)
+    # Some old tars add the bytes up as signed numbers.
+    if stated != unsigned and stated != unsigned - 256 * sum(byte > 127 for byte in counted):
         what = "a header's checksum is wrong" if offset else "it does not start with a tar header"
         raise _damage(url, offset, what)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from shardscope.stream import rules
 from shardscope.stream.buffers import release_spares
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.watchdog import patrol
@@ -16,8 +17,8 @@ from shardscope_telemetry import stages
 T = TypeVar("T")
 
 _JOIN_SECONDS = 2.0
-_FIRST_DEPTH = 32 << 20
 _DEEPEN_SECONDS = 0.02
+_LINGER_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ class Prefetcher(Generic[T]):
     ) -> None:
         self._tasks = iter(tasks)
         self._budget = budget
-        # Memory is slow to touch for the first time, so the budget is taken up by degrees: quickly while
-        # the consumer waits, and slowly otherwise, as a reserve against faults.
-        self._depth = _FIRST_DEPTH
+        self._depth = rules.depth(0, 0)  # how much of the budget is in use
+        self._consumed = 0
+        self._began = time.monotonic()
         self._max_threads = threads
         self._dataset = dataset
         self._cancellation = Cancellation(cancellation)
@@ -75,7 +76,9 @@ class Prefetcher(Generic[T]):
         self._unstarted: deque[_Slot[T]] = deque()
         self._held = 0
         self._threads: set[threading.Thread] = set()
-        self._lock = threading.RLock()
+        self._idle_threads = 0
+        self._lock = threading.Condition()
+        self._closed = False
         self._pid = os.getpid()
 
     def __iter__(self) -> Self:
@@ -91,7 +94,8 @@ class Prefetcher(Generic[T]):
         elif not slot.done.is_set():
             with stages.waiting_for_storage(slot.task.url, self._dataset):
                 self._wait_for(slot)
-        self._depth += slot.task.size // 4
+        self._consumed += slot.task.size
+        self._depth = max(self._depth, rules.depth(self._consumed, time.monotonic() - self._began))
         self._slots.popleft()
         self._held -= slot.task.size
         self.fill()
@@ -114,18 +118,26 @@ class Prefetcher(Generic[T]):
                 continue
             with self._lock:
                 self._unstarted.append(slot)
-                if len(self._threads) < self._max_threads:
+                if len(self._unstarted) <= self._idle_threads:
+                    self._lock.notify()
+                elif len(self._threads) < self._max_threads:
                     thread = threading.Thread(target=self._work, name="shardscope-fetch", daemon=True)
                     self._threads.add(thread)
                     thread.start()
+
+    def deepen(self) -> None:
+        """Take up the whole budget now, for a consumer that is known to want that much at once."""
+        self._depth = self._budget
 
     def close(self) -> None:
         if self._pid != os.getpid():
             return  # a forked copy: the connections are the parent's
         with self._lock:
+            self._closed = True
             self._tasks, self._next_task = iter(()), None
             self._unstarted.clear()
             self._slots.clear()
+            self._lock.notify_all()
             threads = self._threads - {threading.current_thread()}
         self._cancellation.cancel()
         deadline = time.monotonic() + _JOIN_SECONDS
@@ -149,11 +161,16 @@ class Prefetcher(Generic[T]):
     def _work(self) -> None:
         while True:
             with self._lock:
+                if not (self._unstarted or self._closed):  # starting a thread costs more than waking one
+                    self._idle_threads += 1
+                    self._lock.wait(_LINGER_SECONDS)
+                    self._idle_threads -= 1
                 if not self._unstarted:
                     self._threads.discard(threading.current_thread())
                     return
                 slot = self._unstarted.popleft()
             self._run(slot)
+            del slot  # or an idle thread would hold on to its buffer
 
     def _run(self, slot: _Slot[T]) -> None:
         try:

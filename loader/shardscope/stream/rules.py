@@ -1,4 +1,4 @@
-"""When to retry and when to reconnect, as pure functions of numbers."""
+"""When to retry, when to reconnect and how far to read ahead, as pure functions of numbers."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,17 @@ _FASTEST_STANDARD = 100e6
 _SHORTEST_STALL = 0.3  # longer than TCP takes to resend a lost packet
 _SHORTEST_WINDOW = 0.25
 _ENOUGH_SIBLINGS = 3
+_FIRST_DEPTH = 32 << 20
+_RESERVE_SECONDS = 1.0  # outlasts a stall and its reconnect
+_SETTLING_SECONDS = 0.15  # the first batch is taken in a burst, which says little of the pace
+
+
+def depth(consumed: int, seconds: float) -> int:
+    """Bytes to read ahead of a consumer that has taken this many in this time, as far as the budget allows.
+
+    Memory is slow to touch for the first time, so a second's worth is taken at once, and the rest slowly.
+    """
+    return _FIRST_DEPTH + int(consumed * max(_RESERVE_SECONDS / (seconds + _SETTLING_SECONDS), 1 / 4))
 
 
 def backoff(retry: Retry, failures: int, chance: float) -> float:
