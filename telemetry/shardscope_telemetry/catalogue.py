@@ -1,5 +1,6 @@
 """Every metric and span, declared once. The docs and the dashboards are generated from this."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,7 +25,7 @@ class Metric:
     def __post_init__(self) -> None:
         METRICS[self.name] = self
 
-    @property
+    @functools.cached_property
     def label_names(self) -> tuple[str, ...]:
         return ("dataset", *self.labels) if self.per_dataset else tuple(self.labels)
 

@@ -10,9 +10,11 @@ from shardscope_telemetry.catalogue import METRICS, Metric
 # The metric's name, then its label values in the order of `Metric.label_names`.
 Series = tuple[str, ...]
 
+_BLANKS = itertools.repeat("")
+
 
 def series_of(metric: Metric, labels: Mapping[str, Any]) -> Series:
-    return (metric.name, *[labels.get(name, "") for name in metric.label_names])
+    return (metric.name, *map(labels.get, metric.label_names, _BLANKS))
 
 
 class Ledger:
@@ -27,7 +29,8 @@ class Ledger:
         self.merge(rows)
 
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
-        row = self._row(metric, series_of(metric, labels))
+        series = series_of(metric, labels)
+        row = self.rows.get(series) or self._row(metric, series)
         row[-1] += value
         if metric.buckets:
             row[bisect_left(metric.buckets, value)] += 1

@@ -1,7 +1,7 @@
 """Times the training loop from outside: waiting for a batch, and working on one."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
@@ -14,8 +14,13 @@ T = TypeVar("T")
 _latest = threading.local()
 
 
-def timed_pass(batches: Iterable[T], dataset: str, epoch: int) -> Iterator[T]:
-    """One pass over `batches`. Starting the iterator, and so the workers, counts as waiting."""
+def timed_pass(
+    batches: Iterable[T], dataset: str, epoch: int, is_complete: Callable[[], bool] = lambda: False
+) -> Iterator[T]:
+    """One pass over `batches`. Starting the iterator, and so the workers, counts as waiting.
+
+    `is_complete` tells a trainer that stops asking after the last batch from one that leaves early.
+    """
     events.announce(dataset)
     span = events.Span(EPOCH, events.application_span(), dataset=dataset, epoch=epoch)
     events.set_epoch(dataset, span.context)
@@ -42,6 +47,9 @@ def timed_pass(batches: Iterable[T], dataset: str, epoch: int) -> Iterator[T]:
             if not wraps_another:
                 events.add(TRAINER_STEP, asked - received, dataset=dataset)
         outcome = "ok"
+    except GeneratorExit:
+        outcome = "ok" if is_complete() else outcome
+        raise
     except Exception as failure:
         outcome, error = "failed", type(failure).__name__
         raise

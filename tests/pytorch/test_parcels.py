@@ -22,7 +22,8 @@ def test_batches_come_in_the_same_order_however_they_were_packed(sizes, first):
         for at, each in enumerate(sizes)
     ]
     singly = in_turn([[item for parcel in each for item in parcel] for each in sent])
-    assert list(parcels.unpacked(iter(in_turn(sent)), workers, first % workers)) == singly
+    lists = parcels.unpacked(iter(in_turn(sent)), workers, first % workers)
+    assert [item for ready in lists for item in ready] == singly
 
 
 def test_a_worker_that_is_far_ahead_sends_singly():

@@ -3,6 +3,7 @@ import pytest
 from shardscope_telemetry.catalogue import METRICS
 from tests.support import free_port
 from tests.support.collector import Collector
+from tests.support.shards import write_shards
 from tests.telemetry.jobs import job, told
 
 ONE_EPOCH = """
@@ -133,3 +134,14 @@ def test_exporting_leaves_a_seeded_runs_random_numbers_alone(collector):
 def test_an_unknown_protocol_is_a_warning(collector):
     result = job("stream()", env=collector.env | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"})
     assert "must be http/protobuf or grpc" in result.stderr
+
+
+def test_an_epoch_is_ok_if_the_trainer_took_every_batch_though_it_never_asked_for_more(collector, tmp_path):
+    code = """
+        shardscope.index(sys.argv[1])
+        loader = shardscope.DataLoader(shardscope.StreamingDataset(sys.argv[1]), batch_size=2)
+        for steps in (3, 2):
+            assert len(list(zip(range(steps), loader))) == steps
+        """
+    job(code, write_shards(tmp_path, [6]), env=collector.env)
+    assert [span.attributes["outcome"] for span in collector.named("shardscope.epoch")] == ["ok", "cancelled"]

@@ -1,18 +1,17 @@
 """One dataset's bytes: from the cache or the store, and checked before anyone sees them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
-from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
+from shardscope.cache.cache import CacheAccess
+from shardscope.catalog.cached_listing import discover_with_cache
 from shardscope.catalog.detect import make_format
-from shardscope.catalog.discovery import INDEX_AGAIN, Catalog, ManifestChoice, described, discover
-from shardscope.errors import CorruptDataError, ObjectChangedError, UnavailableError
+from shardscope.catalog.discovery import INDEX_AGAIN, ManifestChoice, discover
+from shardscope.errors import CorruptDataError, ObjectChangedError
 from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable
-from shardscope.plan.manifest import Manifest
-from shardscope.storage import urls
+from shardscope.plan.manifest import Manifest, Microshard, Shard
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
@@ -23,7 +22,6 @@ from shardscope_telemetry import catalogue, events
 from shardscope_telemetry.redact import public_url
 
 _DOWNLOADS = 2  # of a microshard whose hash is wrong, before the object itself takes the blame
-_OFFLINE_SECONDS = 3.0
 
 
 class _ChangedAndWrongError(ObjectChangedError, CorruptDataError):
@@ -48,14 +46,14 @@ class Source:
         manifest: ManifestChoice,
         options: FormatOptions,
         cache: CacheAccess | None = None,
-        pinned: str | None = None,  # a manifest id: a cached copy with this id needs no second look
+        pinned: str | None = None,  # the id of a lease's manifest
     ) -> None:
         self.client = client
         self.name = client.policy.dataset
         self._cache = cache
         try:
             if cache:
-                catalog = _discover_with_cache(client, locations, manifest, options, cache, pinned)
+                catalog = discover_with_cache(client, locations, manifest, options, cache, pinned)
             else:
                 catalog = discover(client, locations, manifest, options)
         finally:
@@ -87,22 +85,23 @@ class Source:
         objects = ((self.files[shard], start) for shard, start in starts)
         return ChunkedObjects(self.client, objects, settings, self._cached_range if self._cache else None)
 
+    def locate(self, number: int) -> tuple[ObjectInfo, Shard, Microshard]:
+        shard = self.indexed.shard_number(number)
+        return self.files[shard], self.indexed.shards[shard], self.indexed.microshard(number)
+
     def fetching(self, number: int) -> Task[list[memoryview]]:
         """The task that fetches and checks a microshard."""
-        shard_number, microshard = self.indexed.shard_number(number), self.indexed.microshard(number)
-        ranges = self.format.ranges(self.indexed.shards[shard_number], microshard)
+        file, shard, microshard = self.locate(number)
+        ranges = self.format.ranges(shard, microshard)
         size = sum(end - start for start, end in ranges)
-        return Task(self.files[shard_number].url, size, functools.partial(self._fetch, number, ranges))
+        return Task(file.url, size, functools.partial(self._fetch, number, ranges))
 
     def records(self, number: int, data: list[memoryview]) -> Iterator[list[Any]]:
-        shard_number = self.indexed.shard_number(number)
-        url = public_url(self.files[shard_number].url)
-        return self.format.records(
-            data, url, self.indexed.shards[shard_number], self.indexed.microshard(number)
-        )
+        file, shard, microshard = self.locate(number)
+        return self.format.records(data, public_url(file.url), shard, microshard)
 
     def describe(self, number: int) -> str:
-        microshard, file = self.indexed.microshard(number), self.files[self.indexed.shard_number(number)]
+        file, _, microshard = self.locate(number)
         return f"{public_url(file.url)} at offset {microshard.offset} ({microshard.length} bytes)"
 
     @property
@@ -110,9 +109,8 @@ class Source:
         return max(self.client.read_ahead.range_bytes // 2, 1)
 
     def _fetch(self, number: int, ranges: list[tuple[int, int]], within: Cancellation) -> list[memoryview]:
-        shard_number = self.indexed.shard_number(number)
-        shard, file = self.indexed.shards[shard_number], self.files[shard_number]
-        expected = self.format.expected_hash(shard, self.indexed.microshard(number))
+        file, shard, microshard = self.locate(number)
+        expected = self.format.expected_hash(shard, microshard)
 
         def is_right(data: list[memoryview]) -> bool:
             return not expected or self.format.hash_of(data, shard) == expected
@@ -134,7 +132,7 @@ class Source:
             )
 
         key = self.indexed.microshard_id(number).partition("-")[0]
-        if not self.indexed.microshard(number).sha256:
+        if not microshard.sha256:
             key += "-" + stable.digest(public_url(file.url), file.version, ranges)[:32]
         if not self._cache or not (expected or file.version):
             return download()
@@ -183,41 +181,3 @@ def _split(joined: memoryview, ranges: list[tuple[int, int]]) -> list[memoryview
         parts.append(joined[: end - start])
         joined = joined[end - start :]
     return parts
-
-
-def _discover_with_cache(
-    client: Client,
-    locations: list[str],
-    manifest: ManifestChoice,
-    options: FormatOptions,
-    cache: CacheAccess,
-    pinned: str | None,
-) -> Catalog:
-    """The cache keeps the last listing too, so that a job can start while the store is down."""
-    shaping = {name: repr(value) for name, value in options.items() if name != "decode"}
-    if any(urls.kind(each) == "s3" for each in locations):
-        shaping["store"] = client.s3_setting
-    key = CATALOG_PREFIX + stable.digest([*map(public_url, locations)], public_url(str(manifest)), shaping)
-    stored = bytes(cache.read(key)[0] or b"")
-    cache.prepare()
-    known = Catalog.loads(stored, locations) if stored and pinned else None
-    if known and known.manifest and known.manifest.id == pinned and known.manifest.microshard(0).sha256:
-        # The hashes vouch for the bytes, whatever versions the objects have by now.
-        return dataclasses.replace(known, files=[file._replace(version=None) for file in known.files])
-    brief = dataclasses.replace(
-        client.policy.retry, outage_seconds=_OFFLINE_SECONDS, timeout_seconds=_OFFLINE_SECONDS * 3
-    )
-    asking = client.with_retry(brief) if stored else client
-    try:
-        catalog = discover(asking, locations, manifest, options)
-        if catalog.manifest is None:
-            catalog = dataclasses.replace(catalog, files=described(asking, catalog.files))
-    except UnavailableError as error:
-        if not stored:
-            raise
-        events.note("warning", "The store is not answering, so the cached listing is used.", cause=str(error))
-        client.policy.reached.update(map(urls.origin, locations))  # it has answered before: wait for misses
-        return Catalog.loads(stored, locations)
-    if (fresh := catalog.dumps()) != stored:
-        cache.write(key, [fresh], replace=True)
-    return catalog

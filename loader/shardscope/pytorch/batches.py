@@ -1,10 +1,11 @@
 """What runs in the workers of our DataLoader: whole batches, each with the cursor that it leaves."""
 
 import contextlib
+import functools
+import gc
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -58,21 +59,18 @@ class Batches(IterableDataset[list[Delivery]]):
 
     def unpack(
         self, messages: Iterator[list[Delivery]], progress: Progress, in_order: bool
-    ) -> Iterator[Delivery]:
+    ) -> Iterator[list[Delivery]]:
         """The trainer's end of a pass."""
-        workers, rounds = progress.layout.workers, self._rounds_taken.numpy()
-        deliveries = (
-            parcels.unpacked(messages, workers, progress.next_worker)
-            if in_order
-            else chain.from_iterable(messages)
-        )
-        for count, delivery in enumerate(deliveries):
+        workers, rounds, count = progress.layout.workers, self._rounds_taken.numpy(), 0
+        for ready in parcels.unpacked(messages, workers, progress.next_worker) if in_order else messages:
+            count += len(ready)
             rounds[0] = count // workers
-            yield delivery
+            yield ready
 
     def __iter__(self) -> Iterator[list[Delivery]]:
         with contextlib.closing(self._deliveries()) as deliveries:
             if get_worker_info():
+                _tune_worker()
                 yield from parcels.packed(deliveries, self._rounds_taken.numpy().item)
             else:
                 yield from ([delivery] for delivery in deliveries)
@@ -99,6 +97,14 @@ class Batches(IterableDataset[list[Delivery]]):
                 yield Delivery(
                     batch, len(samples), reader.gaps, worker, None if recipe.indexed else reader.cursor
                 )
+
+
+@functools.cache
+def _tune_worker() -> None:
+    # A full collection would visit every object inherited from the trainer, and so copy its page.
+    gc.freeze()
+    # Once glibc has seen a block this large freed, it keeps a batch's memory for the next batch.
+    bytes(16 << 20)
 
 
 def unchanged(delivery: Any) -> Any:

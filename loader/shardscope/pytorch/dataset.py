@@ -34,7 +34,7 @@ class StreamingDataset(IterableDataset[Any]):
     """Samples streamed from a prefix, folder, file, glob, `{000..099}` pattern, or a list of them.
 
     The shards are listed here, once. Order depends only on the data, the seed, the epoch, and the numbers
-    of ranks, workers and samples in a batch. docs/datasets.md describes every argument.
+    of ranks, workers and samples in a batch. docs/quickstart.md describes every argument.
     """
 
     _epoch: torch.Tensor

@@ -49,6 +49,8 @@ def _opened(
                 yield from current.pick(piece)
 
         for window in windows:
+            if window.seed is not None:  # nothing comes out until the window is full
+                fetched.deepen()
             yield OpenWindow(parts(window), window.seed, window.skip)
 
 
@@ -62,7 +64,7 @@ class _OpenMicroshard:
     """Gives exactly as many records as the manifest promised, damaged ones in place of any it lacks."""
 
     def __init__(self, source: Source, number: int, fetched: Iterator[list[memoryview]]) -> None:
-        self._url = public_url(source.files[source.indexed.shard_number(number)].url)
+        self._url = public_url(source.locate(number)[0].url)
         self._parts = _padded(source, number, fetched)
         self._part: list[Any] = []
         self._first = 0

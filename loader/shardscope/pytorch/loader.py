@@ -1,6 +1,8 @@
 """`DataLoader`: torch's, with waiting time, an epoch that advances by itself, and a state."""
 
+import contextlib
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,9 +12,10 @@ import torch.utils.data
 from shardscope.errors import ConfigurationError
 from shardscope.plan.receipt import Receipt
 from shardscope.plan.state import Progress
-from shardscope.pytorch import frameworks, parcels, receipts
-from shardscope.pytorch.batches import Batches, Orders, unchanged
+from shardscope.pytorch import frameworks, receipts
+from shardscope.pytorch.batches import Batches, Delivery, Orders, unchanged
 from shardscope.pytorch.dataset import StreamingDataset
+from shardscope.pytorch.inbox import Inbox
 from shardscope_telemetry import trainer, watched
 
 _PASSED_ON = (
@@ -50,6 +53,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._epoch_choices = 0  # the dataset's count, when this loader last looked
         self._last_pass: receipts.PassRecord | None = None
         self._inner: torch.utils.data.DataLoader[Any] | None = None
+        self._inbox: Inbox | None = None
         self._holds_a_batch: Callable[[], bool] | None = None  # asks Lightning
         self._before_last_batch: Progress | None = None
         self._accelerated: frameworks.Accelerated | None = None
@@ -103,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._last_pass.receipt()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_inner": None, "_iterator": None, "_holds_a_batch": None}
+        return {**vars(self), "_inner": None, "_inbox": None, "_iterator": None, "_holds_a_batch": None}
 
     @property
     def sampler(self) -> Any:
@@ -184,7 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         dataset, progress = self._stream, self._restored_progress()
         self._resuming = progress is not None
         if progress is None:
-            if self._current_progress() and self._last_pass and self._last_pass.delivered_all:
+            if self._current_progress() and self._last_pass and self._last_pass.delivered_all():
                 dataset.set_epoch(dataset.epoch + 1)  # the trainer stopped asking after exactly len(self)
             progress = self._fresh_progress()
         self._progress, self._epoch_choices = progress, dataset._epoch_choices
@@ -197,20 +201,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if record.progress.epoch != dataset.epoch:
             record = self._begin_pass()
         self._resuming, self._epoch_choices = False, dataset._epoch_choices
-        batches = trainer.timed_pass(self._batches(record), dataset.name, record.progress.epoch)
-        yield from self._placed(batches, lambda: record.delivered_all)
+        batches = trainer.timed_pass(
+            self._batches(record), dataset.name, record.progress.epoch, record.delivered_all
+        )
+        yield from self._placed(batches, record.delivered_all)
 
     def _placed(self, batches: Iterator[Any], is_last: Callable[[], bool]) -> Iterator[Any]:
         return self._accelerated.batches(batches, is_last) if self._accelerated else batches
 
     def _batches(self, record: receipts.PassRecord) -> Iterator[Any]:
-        progress, inner = record.progress, self._make_inner() if self._inner is None else self._inner
-        assert isinstance(inner.dataset, Batches)
-        inner.dataset.post(Orders(progress, record.rank, time.time()))
-        messages = iter(inner)
-        parcels.widen_pipe(messages)
-        deliveries = inner.dataset.unpack(messages, progress, getattr(self, "in_order", True))
-        try:
+        progress = record.progress
+        with self._deliveries(record) as deliveries:
             for batch, samples, skipped, worker, cursor in record.within_lease(deliveries):
                 if self._holds_a_batch:
                     self._before_last_batch = dataclasses.replace(progress, cursors=dict(progress.cursors))
@@ -223,12 +224,27 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 record.samples += samples
                 if samples:
                     yield batch
+        if self._current_progress() is progress and not record.expired:
+            self._stream.set_epoch(progress.epoch + 1)
+
+    @contextlib.contextmanager
+    def _deliveries(self, record: receipts.PassRecord) -> Iterator[Iterator[Delivery]]:
+        if self._inbox and self.persistent_workers:
+            self._inbox.close()  # of a pass that was left open
+        inner = self._make_inner() if self._inner is None else self._inner
+        assert isinstance(inner.dataset, Batches)
+        inner.dataset.post(Orders(record.progress, record.rank, time.time()))
+        messages = iter(inner)
+        lists = inner.dataset.unpack(messages, record.progress, getattr(self, "in_order", True))
+        inbox = self._inbox = Inbox.around(messages, lists)
+        try:
+            yield itertools.chain.from_iterable(inbox or lists)
         finally:
+            if inbox:
+                inbox.close()
             if self.num_workers and not self.persistent_workers:
                 # Now, rather than whenever the garbage collector gets past a traceback.
                 messages._shutdown_workers()  # type: ignore[attr-defined]
-        if self._current_progress() is progress and not record.expired:
-            self._stream.set_epoch(progress.epoch + 1)
 
     def _make_inner(self) -> torch.utils.data.DataLoader[Any]:
         batches = Batches(self._stream, self.collate_fn, self.batch_size is not None, self.num_workers)

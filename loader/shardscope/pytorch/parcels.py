@@ -1,11 +1,9 @@
 """Batches that are quick to make travel several to a message, since a message can cost more than they do."""
 
-import contextlib
-import fcntl
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 _MOST = 6
 _PACKING_SECONDS = 0.002
@@ -17,12 +15,6 @@ class _FromWorker(Protocol):
 
 
 T = TypeVar("T", bound=_FromWorker)
-
-
-def widen_pipe(messages: Any) -> None:
-    """A batch of raw bytes would otherwise cross from the workers 64 KiB at a time. Only Linux allows it."""
-    with contextlib.suppress(AttributeError, OSError):
-        fcntl.fcntl(messages._worker_result_queue._reader.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def packed(items: Iterable[T], rounds_taken: Callable[[], int]) -> Iterator[list[T]]:
@@ -46,8 +38,11 @@ def packed(items: Iterable[T], rounds_taken: Callable[[], int]) -> Iterator[list
         yield parcel
 
 
-def unpacked(parcels: Iterator[list[T]], workers: int, first: int) -> Iterator[T]:
-    """In the trainer: one item from each worker in turn, starting with `first`, as if each came alone."""
+def unpacked(parcels: Iterator[list[T]], workers: int, first: int) -> Iterator[list[T]]:
+    """In the trainer: one item from each worker in turn, starting with `first`, as if each came alone.
+
+    Each list goes as far as it can without waiting for another parcel.
+    """
     queues: list[deque[T]] = [deque() for _ in range(workers)]
     ended = [False] * workers
     turn, last_sender = first, first - 1
@@ -61,6 +56,12 @@ def unpacked(parcels: Iterator[list[T]], workers: int, first: int) -> Iterator[T
             if parcel:
                 last_sender = parcel[0].worker
                 queues[last_sender] += parcel
-        if queues[turn]:
-            yield queues[turn].popleft()
-        turn = (turn + 1) % workers
+        ready = []
+        while queues[turn] or (ended[turn] and any(queues)):
+            if queues[turn]:
+                ready.append(queues[turn].popleft())
+            turn = (turn + 1) % workers
+        if ready:
+            yield ready
+        elif ended[turn]:
+            turn = (turn + 1) % workers

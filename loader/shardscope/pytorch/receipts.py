@@ -25,13 +25,12 @@ class PassRecord:
         self._plan = recipe.plan(progress) if recipe.indexed else None
         self._batches = self._plan.deal.batches(rank) if self._plan else recipe.batches_per_epoch
 
-    @property
     def delivered_all(self) -> bool:
         return self._batches is not None and self.progress.batches >= self._batches
 
     @property
     def outcome(self) -> str:
-        return "completed" if self.delivered_all else "expired" if self.expired else "stopped"
+        return "completed" if self.delivered_all() else "expired" if self.expired else "stopped"
 
     def within_lease(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
         """Ends early if the lease expires, since its samples may then be someone else's."""

@@ -113,16 +113,19 @@ class _Lane:
             )
             run = next(self._runs, None)
             if run is None:
-                self._finished, self._position, self._runs = self._finished + 1, Position(), None
+                self._next_shard()
                 continue
             size, self._position = run.end.offset - self._position.offset, run.end
             if run.records:
                 self.gave_records = True
                 if getattr(run.records[-1], "ends_shard", False):
-                    self._finished, self._position, self._runs = self._finished + 1, Position(), None
+                    self._next_shard()
                 return run.records, size
         self.ended = True
         return [], 0
 
     def close(self) -> None:
         self._objects.close()
+
+    def _next_shard(self) -> None:
+        self._finished, self._position, self._runs = self._finished + 1, Position(), None

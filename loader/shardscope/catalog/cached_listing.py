@@ -1,0 +1,53 @@
+"""The cache keeps the last listing and manifest too, so that a job can start while the store is down."""
+
+import dataclasses
+
+from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
+from shardscope.catalog.discovery import Catalog, ManifestChoice, described, discover
+from shardscope.errors import UnavailableError
+from shardscope.formats.base import FormatOptions
+from shardscope.plan import stable
+from shardscope.storage import urls
+from shardscope.stream.client import Client
+from shardscope_telemetry import events
+from shardscope_telemetry.redact import public_url
+
+_OFFLINE_SECONDS = 3.0
+
+
+def discover_with_cache(
+    client: Client,
+    locations: list[str],
+    manifest: ManifestChoice,
+    options: FormatOptions,
+    cache: CacheAccess,
+    pinned: str | None,
+) -> Catalog:
+    """`pinned` is a manifest's id: a cached copy with that id needs no second look."""
+    shaping = {name: repr(value) for name, value in options.items() if name != "decode"}
+    if any(urls.kind(each) == "s3" for each in locations):
+        shaping["store"] = client.s3_setting
+    key = CATALOG_PREFIX + stable.digest([*map(public_url, locations)], public_url(str(manifest)), shaping)
+    stored = bytes(cache.read(key)[0] or b"")
+    cache.prepare()
+    known = Catalog.loads(stored, locations) if stored and pinned else None
+    if known and known.manifest and known.manifest.id == pinned and known.manifest.microshard(0).sha256:
+        # The hashes vouch for the bytes, whatever versions the objects have by now.
+        return dataclasses.replace(known, files=[file._replace(version=None) for file in known.files])
+    brief = dataclasses.replace(
+        client.policy.retry, outage_seconds=_OFFLINE_SECONDS, timeout_seconds=_OFFLINE_SECONDS * 3
+    )
+    asking = client.with_retry(brief) if stored else client
+    try:
+        catalog = discover(asking, locations, manifest, options)
+        if catalog.manifest is None:
+            catalog = dataclasses.replace(catalog, files=described(asking, catalog.files))
+    except UnavailableError as error:
+        if not stored:
+            raise
+        events.note("warning", "The store is not answering, so the cached listing is used.", cause=str(error))
+        client.policy.reached.update(map(urls.origin, locations))  # it has answered before: wait for misses
+        return Catalog.loads(stored, locations)
+    if (fresh := catalog.dumps()) != stored:
+        cache.write(key, [fresh], replace=True)
+    return catalog
