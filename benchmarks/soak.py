@@ -100,7 +100,7 @@ def disturb(store, collector_port, done):
     """Each round has a collector for its first part, then an issuer outage that may outlast the keys."""
     chance = random.Random(0)
     while not done.is_set():
-        with listeners.collector(collector_port):
+        with listeners.collector(port=collector_port):
             done.wait(chance.uniform(5, 20))
         store.set_faults(replace(FAULTS, issuer="down"))
         done.wait(chance.uniform(1, 4))

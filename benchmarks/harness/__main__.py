@@ -19,7 +19,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--scenarios", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--loaders", nargs="+", choices=loaders, default=loaders, metavar="NAME", help=", ".join(loaders))
-    add("--runs", type=int, help="runs of each loader (5); the telemetry scenarios take four times as many")
+    add("--runs", type=int, help="runs of each loader (5)")
     add("--peer-runs", type=int, help="fewer runs for the peers that trail the fastest one")
     add(
         "--resume", action="store_true", help="keep the saved runs of the chosen rows and add what is missing"

@@ -1,9 +1,8 @@
-"""Stand-ins for Prometheus and an OTLP collector."""
+"""A stand-in for an OTLP collector."""
 
 import contextlib
 import socket
 import threading
-import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -13,15 +12,21 @@ def unused_port():
 
 
 @contextlib.contextmanager
-def collector(port=0):
-    """Accepts OTLP over HTTP. Yields its URL and a list of the paths posted to."""
-    posts = []
+def collector(behaviour="working", port=0):
+    """OTLP over HTTP: "working", "down", "hanging" or "500". Yields its URL and the paths posted to."""
+    posts, closing = [], threading.Event()
+    if behaviour == "down":
+        yield f"http://127.0.0.1:{port or unused_port()}", posts
+        return
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             posts.append(self.path)
-            self.send_response(200)
+            if behaviour == "hanging":
+                closing.wait()
+                return
+            self.send_response(500 if behaviour == "500" else 200)
             self.send_header("Content-Length", "0")
             self.end_headers()
 
@@ -33,24 +38,5 @@ def collector(port=0):
         try:
             yield f"http://127.0.0.1:{server.server_port}", posts
         finally:
+            closing.set()
             server.shutdown()
-
-
-@contextlib.contextmanager
-def scraper(port):
-    """Reads /metrics every second from when the port opens. Yields a list of the sizes read."""
-    sizes, done = [], threading.Event()
-
-    def scrape():
-        while not done.wait(1 if sizes else 0.1):
-            with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5) as reply:
-                sizes.append(len(reply.read()))
-
-    url = f"http://127.0.0.1:{port}/metrics"
-    thread = threading.Thread(target=scrape, daemon=True)
-    thread.start()
-    try:
-        yield sizes
-    finally:
-        done.set()
-        thread.join()

@@ -66,7 +66,7 @@ def _shardscope():
 
     # It imports its parts on first use, which would otherwise fall inside the timing.
     otlp = "opentelemetry.exporter.otlp.proto.http"
-    for name in ("boto3.s3.transfer", "pyarrow.ipc", f"{otlp}.trace_exporter", f"{otlp}.metric_exporter"):
+    for name in ("pyarrow.ipc", f"{otlp}.trace_exporter", f"{otlp}.metric_exporter"):
         importlib.import_module(name)
     for package in (shardscope, shardscope_telemetry):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
@@ -75,8 +75,6 @@ def _shardscope():
 
     def build(job, work):
         entrant = job.entrant
-        if entrant.telemetry == "all":
-            shardscope.observe(prometheus_port=job.prometheus_port, record=job.scratch / "record")
         dataset = shardscope.StreamingDataset(
             str(job.folder) if entrant.local else job.url,
             shuffle=entrant.shuffle,

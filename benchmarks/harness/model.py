@@ -46,7 +46,6 @@ class Entrant:
     work: str = "measure"  # a name in work.py
     shuffle: bool = False
     warm_cache: bool = False
-    telemetry: str = "default"  # or "off", "all"
     paced_by: str | None = None  # the trainer takes batches at half the speed of the row with this label
     most_runs: int | None = None
 
@@ -69,7 +68,6 @@ class Job:
     cache: Path
     log: Path
     step_seconds: float = 0.0
-    prometheus_port: int | None = None
 
 
 class NotMeasured(Exception):
@@ -110,7 +108,7 @@ class Runs:
 @dataclass(frozen=True)
 class Target:
     text: str
-    judge: Callable[[Runs], tuple[bool | None, str]]  # met (None if too noisy to tell), and the figure
+    judge: Callable[[Runs], tuple[bool, str]]  # whether it is met, and the figure
 
 
 @dataclass(frozen=True)
@@ -119,4 +117,3 @@ class Scenario:
     title: str
     entrants: list[Entrant]
     targets: list[Target] = field(default_factory=list)
-    runs_factor: int = 1

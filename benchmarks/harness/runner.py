@@ -6,12 +6,11 @@ import os
 import re
 import shutil
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import trustme
 
-from benchmarks.harness import data, listeners
+from benchmarks.harness import data
 from benchmarks.harness.model import BATCH_SIZE, PEERS, Job, NotMeasured, RunFailed, Runs
 from benchmarks.harness.template import Template
 from shardscope.testing import FaultStore
@@ -81,7 +80,7 @@ class Runner(contextlib.ExitStack):
             data.prepare(self._root, self._corpora[corpus], layout)
 
     def run(self, scenario, runs, peer_runs):
-        for turn in range(runs * scenario.runs_factor):
+        for turn in range(runs):
             # Every other turn goes backwards, so that no loader always follows the same one.
             for entrant in scenario.entrants[:: -1 if turn % 2 else 1]:
                 so_far = self._results.of(scenario)
@@ -124,8 +123,9 @@ class Runner(contextlib.ExitStack):
             if entrant.warm_cache:  # anew each time: entries may be tied to the store's address
                 shutil.rmtree(job.cache, ignore_errors=True)
                 self._fork(job)
+                os.sync()  # or the kernel would be writing the cache out during the run
             before = store.counts()
-            result = self._fork_observed(job) if entrant.telemetry == "all" else self._fork(job)
+            result = self._fork(job)
             counts = store.counts() - before
         stored = sum(path.stat().st_size for path in job.folder.rglob("*") if path.is_file())
         if entrant.loader == "ceiling" and counts.bytes_sent != stored:
@@ -144,13 +144,3 @@ class Runner(contextlib.ExitStack):
         shutil.rmtree(job.scratch, ignore_errors=True)
         job.scratch.mkdir()
         return self._templates[loader].run(job, self._memory_limit)
-
-    def _fork_observed(self, job):
-        port = listeners.unused_port()
-        with listeners.collector() as (url, posts), listeners.scraper(port) as scrapes:
-            env = job.env | {"OTEL_EXPORTER_OTLP_ENDPOINT": url}
-            result = self._fork(replace(job, prometheus_port=port, env=env))
-        outputs = {"/metrics": scrapes, "OTLP": posts, "the record": list(job.scratch.glob("record/*"))}
-        if (silent := [name for name, seen in outputs.items() if not seen]) and not result["error"]:
-            result["error"] = f"nothing came from {', '.join(silent)}"
-        return result

@@ -25,6 +25,8 @@ SMALL = Entrant("shardscope", "shardscope", "small")
 TLS = replace(LARGE, tls=True)
 CALM = replace(LARGE, label="shardscope in calm")
 STORMY = replace(LARGE, faults=STORM)
+PACED = replace(STORMY, paced_by=CALM.label)
+PACED_FOR_LONGER = replace(PACED, label="shardscope on ten times the data", layout="tenfold")
 BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
 PAYLOAD = replace(LARGE, work="carry")
@@ -47,17 +49,6 @@ def on_their_formats(ours):
         for peer, row in zip(_OWN_FORMAT, rows, strict=True)
     ]
     return rows, goals
-
-
-def telemetry_cost(ours, size, most):
-    on, off = "all outputs on", "telemetry off"
-    return Scenario(
-        f"telemetry-{ours.corpus}",
-        f"Cost of telemetry, {size} samples",
-        [replace(ours, label=on, telemetry="all"), replace(ours, label=off, telemetry="off")],
-        [targets.cost(f"within {most:.0%} of telemetry off", most, on, off)],
-        runs_factor=4,
-    )
 
 
 _large_rows, _large_goals = on_their_formats(LARGE)
@@ -108,8 +99,11 @@ SCENARIOS = [
     Scenario(
         "storm-trainer",
         "The storm, with a trainer at half our calm speed",
-        [CALM, replace(STORMY, paced_by=CALM.label)],
-        [targets.waiting("the trainer waits under 3% of its time", 0.03)],
+        [CALM, PACED, PACED_FOR_LONGER],
+        [
+            targets.waiting("the trainer waits under 3% of its time", 0.03),
+            targets.waiting("the same, on ten times the data", 0.03, PACED_FOR_LONGER.label),
+        ],
     ),
     Scenario(
         "busy",
@@ -159,10 +153,18 @@ SCENARIOS = [
             replace(LARGE, label="local files with a manifest", layout="indexed", local=True),
         ],
         [
-            targets.speed(f"at least 80% of local files{how}", 0.8, [f"local files{how}"], f"warm cache{how}")
+            targets.speed(
+                f"at least 80% of local files{how}, {span}",
+                0.8,
+                [f"local files{how}"],
+                f"warm cache{how}",
+                figure,
+            )
+            for span, figure in (
+                ("for the reads of an epoch", "samples_per_second_once_built"),
+                ("with the building of the dataset", "samples_per_second"),
+            )
             for how in ("", " with a manifest")
         ],
     ),
-    telemetry_cost(LARGE, "110 KB", 0.02),
-    telemetry_cost(SMALL, "1 KB", 0.03),
 ]

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -83,6 +84,7 @@ def _serve(pipe, loader):
 
     loaders.import_what_all_need()
     build = loaders.LOADERS[loader]()
+    gc.collect()  # the full collection that the imports have made due would otherwise fall in a run
     pipe.send("ready")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while job := pipe.recv():

@@ -34,7 +34,7 @@ def delivery_error(ids, samples, copies):
 
 def run(build, job):
     os.environ.update(job.env)
-    with_telemetry = job.entrant.loader == "shardscope" and job.entrant.telemetry != "off"
+    with_telemetry = job.entrant.loader == "shardscope"
     if with_telemetry:
         del os.environ["SHARDSCOPE_TELEMETRY"]
     signal.signal(signal.SIGALRM, _cut_off)
@@ -44,7 +44,9 @@ def run(build, job):
     cpu_before = _cpu_seconds()
     started = asked = time.perf_counter()
     try:
-        for batch in build(job, getattr(work, job.entrant.work)):
+        batches = build(job, getattr(work, job.entrant.work))
+        built = time.perf_counter()
+        for batch in batches:
             waits.append(time.perf_counter() - asked)
             ids += batch[0].tolist() if hasattr(batch[0], "tolist") else batch[0]
             if job.step_seconds:
@@ -67,6 +69,7 @@ def run(build, job):
         "error": None,
         "seconds": seconds,
         "samples_per_second": expected / seconds,
+        "samples_per_second_once_built": expected / (asked - built),
         "first_batch": waits[0],
         "longest_wait": max(waits),
         "longest_later_wait": max(waits[1:], default=0),

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks import telemetry
 from benchmarks.harness import chart, report, targets
 from benchmarks.harness.model import Runs
 from benchmarks.harness.runner import Results
@@ -41,7 +42,8 @@ def test_speed_is_judged_by_the_median_against_the_fastest_rival(measured, outco
     [([99, 100] * 3, "met"), ([90, 91] * 3, "missed"), ([80, 120] * 3, "too noisy to tell")],
 )
 def test_a_small_cost_is_judged_only_when_the_noise_allows(on, outcome):
-    assert targets.verdict(targets.cost("2%", 0.02, "on", "off"), runs(on=on, off=[100] * 6))[0] == outcome
+    rounds = [{"on": (0, 1 / speed, 0), "off": (0, 1 / 100, 0)} for speed in on]
+    assert telemetry.outcome(*telemetry.slowdown(rounds, "on", "off"), most=0.02) == outcome
 
 
 def test_a_repeated_sample_does_not_make_up_for_a_lost_one():
