@@ -8,6 +8,7 @@ from typing import Any
 
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import Metric, SpanKind
+from shardscope_telemetry.ledger import Tally, series_of
 from shardscope_telemetry.recorder import Attributes, GaugeValue, Level, Note, SpanContext, SpanRecord
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.runtime import runtime
@@ -18,6 +19,14 @@ def add(metric: Metric, value: float = 1, **labels: str) -> None:
     current = runtime.get()
     if current.enabled:
         current.ensure_started().add(metric, value, labels)
+
+
+def tally(metric: Metric, **labels: str) -> Tally:
+    """For hot loops: its `add` takes no lock and looks nothing up. It counts in this process only."""
+    made, current = Tally(metric), runtime.get()
+    if current.enabled:
+        current.ensure_started().follow(made, series_of(metric, labels))
+    return made
 
 
 def set_gauge(metric: Metric, value: GaugeValue | None, owner: Hashable = None, **labels: str) -> None:

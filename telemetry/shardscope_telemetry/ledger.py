@@ -17,6 +17,23 @@ def series_of(metric: Metric, labels: Mapping[str, Any]) -> Series:
     return (metric.name, *map(labels.get, metric.label_names, _BLANKS))
 
 
+def empty_row(metric: Metric) -> list[float]:
+    return [0] * (len(metric.buckets) + 2 if metric.buckets else 1)
+
+
+class Tally:
+    """One series' running total, for a loop that adds to it with every batch. One thread adds at a time."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.row = empty_row(metric)
+        self._buckets = metric.buckets
+
+    def add(self, value: float = 1) -> None:
+        self.row[-1] += value
+        if self._buckets:
+            self.row[bisect_left(self._buckets, value)] += 1
+
+
 class Ledger:
     """Rows of numbers that only ever add up. Not thread-safe.
 
@@ -49,9 +66,14 @@ class Ledger:
             for position, number in enumerate(numbers):
                 row[position] += number
 
+    def copy(self) -> "Ledger":
+        other = Ledger()
+        other.rows = {series: row.copy() for series, row in self.rows.items()}
+        return other
+
     def __sub__(self, earlier: "Ledger") -> "Ledger":
         """What was added in between. Gauges keep their later value."""
-        interval = Ledger(self.rows.items())
+        interval = self.copy()
         interval.merge(
             (series, [-number for number in row])
             for series, row in earlier.rows.items()
@@ -93,5 +115,5 @@ class Ledger:
     def _row(self, metric: Metric, series: Series) -> list[float]:
         row = self.rows.get(series)
         if row is None:
-            row = self.rows[series] = [0] * (len(metric.buckets) + 2 if metric.buckets else 1)
+            row = self.rows[series] = empty_row(metric)
         return row

@@ -39,7 +39,7 @@ class Snapshot:
 
     def with_unfinished_wait(self) -> Ledger:
         """The totals as if a long wait ended now, so that a job that hangs has a verdict too."""
-        ledger = Ledger(self.ledger.rows.items())
+        ledger = self.ledger.copy()
         doing = [{each["stage"]: each["seconds"] for each in state.activities} for state in self.processes]
         for labels, (waited,) in self.ledger.select(TRAINER_WAITING):
             if waited >= WINDOW_SECONDS:
@@ -121,7 +121,7 @@ class Receiver:
 
     def snapshot(self) -> Snapshot:
         with self._lock:
-            ledger = Ledger(self._totals.rows.items())
+            ledger = self._totals.copy()
             states = self.processes()
         gauges = defaultdict(list)
         for state in states:

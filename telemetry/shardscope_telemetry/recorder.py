@@ -1,13 +1,15 @@
 """What one process has recorded since its last export."""
 
+import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import TELEMETRY_DROPPED, Metric
-from shardscope_telemetry.ledger import Ledger, Series, series_of
+from shardscope_telemetry.ledger import Ledger, Series, Tally, series_of
 
 MAX_QUEUED = 20_000
 
@@ -70,11 +72,19 @@ def _read(gauge: GaugeValue) -> float | None:
         return None  # one bad reading must not cost the whole export
 
 
+class _Followed(NamedTuple):
+    tally: "weakref.ref[Tally]"
+    series: Series
+    row: list[float]  # the tally's own, which outlives it
+    exported: list[float]
+
+
 class Recorder:
     def __init__(self) -> None:
         # Re-entrant, because a stream that the garbage collector closes records from wherever it strikes.
         self._lock = threading.RLock()
         self._ledger = Ledger()
+        self._followed: list[_Followed] = []
         self._gauges: dict[tuple[Series, Hashable], GaugeValue] = {}
         self._spans: list[SpanRecord] = []
         self._notes: list[Note] = []
@@ -83,6 +93,11 @@ class Recorder:
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
         with self._lock:
             self._ledger.add(metric, value, labels)
+
+    def follow(self, tally: Tally, series: Series) -> None:
+        """Export what is added to the tally, for as long as it lives."""
+        with self._lock:
+            self._followed.append(_Followed(weakref.ref(tally), series, tally.row, tally.row.copy()))
 
     def set_gauge(
         self, metric: Metric, value: GaugeValue | None, owner: Hashable, labels: Mapping[str, Any]
@@ -104,6 +119,7 @@ class Recorder:
     def drain(self) -> Report:
         with self._lock:
             ledger, self._ledger = self._ledger, Ledger()
+            self._read_tallies(ledger)
             spans, self._spans = self._spans, []
             notes, self._notes = self._notes, []
         readings = [(key[0], _read(value)) for key, value in self._gauges.copy().items()]
@@ -116,6 +132,15 @@ class Recorder:
             notes=notes,
             activities=[activity for source in self.activity_sources for activity in source()],
         )
+
+    def _read_tallies(self, ledger: Ledger) -> None:
+        followed, self._followed = self._followed, []
+        for each in followed:
+            if each.tally() is not None:  # asked first: once it is gone, its row is final
+                self._followed.append(each)
+            if (row := each.row.copy()) != each.exported:
+                ledger.merge([(each.series, list(map(operator.sub, row, each.exported)))])
+                each.exported[:] = row
 
     def _enqueue(self, queue: list[Any], item: object, signal: str) -> None:
         if len(queue) < MAX_QUEUED:

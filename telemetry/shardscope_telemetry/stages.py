@@ -8,6 +8,7 @@ from time import perf_counter
 
 from shardscope_telemetry import events
 from shardscope_telemetry.catalogue import STAGE_SECONDS
+from shardscope_telemetry.ledger import Tally
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.recorder import Activity
 from shardscope_telemetry.redact import public_url
@@ -24,6 +25,7 @@ class StageClock:
         self._clocks = clocks
         self._dataset = ""
         self._keys_wait_at_entry = 0.0
+        self._tallies: dict[tuple[str, str], Tally] = {}
 
     def switch(self, stage: str, dataset: str | None = None) -> str:
         """Charge the time so far to the current stage, enter another, and return the one that was left."""
@@ -36,7 +38,10 @@ class StageClock:
                 events.add(STAGE_SECONDS, for_keys, dataset=self._dataset, stage="credentials")
                 seconds -= for_keys
         if left:
-            events.add(STAGE_SECONDS, seconds, dataset=self._dataset, stage=left)
+            key = self._dataset, left
+            if (tally := self._tallies.get(key)) is None:
+                tally = self._tallies[key] = events.tally(STAGE_SECONDS, dataset=self._dataset, stage=left)
+            tally.add(seconds)
         if stage == "storage":
             self._keys_wait_at_entry = self._clocks.keys_wait()
         if dataset is not None:

@@ -31,21 +31,24 @@ def timed_pass(
         return 0.0 if since is None else perf_counter() - since
 
     events.set_gauge(TRAINER_WAITING, current_wait, span, dataset=dataset)
+    waits, steps, taken = (
+        events.tally(each, dataset=dataset) for each in (TRAINER_WAIT, TRAINER_STEP, BATCHES)
+    )
     count, outcome, error, wraps_another = 0, "cancelled", None, False
     try:
         _latest.pass_ = None
         for batch in batches:
             wraps_another = wraps_another or getattr(_latest, "pass_", None) is not None
             if not wraps_another:
-                events.add(TRAINER_WAIT, current_wait(), dataset=dataset)
-                events.add(BATCHES, dataset=dataset)
+                waits.add(current_wait())
+                taken.add()
             count += 1
             _latest.pass_ = span
             asked, received = None, perf_counter()
             yield batch
             asked, _latest.pass_ = perf_counter(), None
             if not wraps_another:
-                events.add(TRAINER_STEP, asked - received, dataset=dataset)
+                steps.add(asked - received)
         outcome = "ok"
     except GeneratorExit:
         outcome = "ok" if is_complete() else outcome

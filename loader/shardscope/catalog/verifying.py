@@ -40,10 +40,8 @@ def verify(source: Source, progress: Callable[[int, int], None]) -> Verification
                 next(results)
             except (CorruptDataError, NotFoundError, ObjectChangedError) as error:
                 problems.append(str(error))
-            microshard = manifest.microshard(number)
-            without_hash += not source.format.expected_hash(
-                manifest.shards[manifest.shard_number(number)], microshard
-            )
+            _, shard, microshard = source.locate(number)
+            without_hash += not source.format.expected_hash(shard, microshard)
             done += microshard.length
             progress(done, total)
     return Verification(len(manifest), without_hash, problems, list(source.added))

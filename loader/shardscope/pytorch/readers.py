@@ -29,6 +29,7 @@ class Reader:
         self.gaps = 0  # positions of the last `take` whose own sample was skipped
         self._recipe = recipe
         self._makers = [SampleMaker(each) for each in recipe.ingredients]
+        self._given_by = [events.tally(catalogue.SAMPLES, dataset=maker.name) for maker in self._makers]
         self._feeds = contextlib.ExitStack()
         self.may_skip = any(each.skip for each in recipe.ingredients)
 
@@ -73,7 +74,7 @@ class Reader:
 
     def _counted(self, source: int, samples: list[Any], drop: bool) -> list[Any]:
         good = [each for each in samples if each.__class__ is not Skipped] if self.may_skip else samples
-        events.add(catalogue.SAMPLES, len(good), dataset=self._makers[source].name)
+        self._given_by[source].add(len(good))
         return good if drop else samples
 
     def _repeated(self, count: int, reason: str, dataset: str | None = None) -> None:

@@ -19,13 +19,18 @@ _SCOPE = InstrumentationScope("shardscope")
 _CUMULATIVE = points.AggregationTemporality.CUMULATIVE
 
 
+class _Resource(Resource):
+    def __hash__(self) -> int:
+        return 0  # the encoder groups spans by resource, and the SDK's hash writes JSON for each
+
+
 def resource_of(labels: Mapping[str, str]) -> Resource:
     """The standard settings, over defaults that tell the ranks apart."""
     chosen = dict(Resource.create().attributes)
     if str(chosen["service.name"]).startswith("unknown_service"):
         chosen["service.name"] = "shardscope"
     instance = _encodable(f"{labels['run']}/{labels['rank']}")
-    return Resource({"service.instance.id": instance, "host.name": socket.gethostname(), **chosen})
+    return _Resource({"service.instance.id": instance, "host.name": socket.gethostname(), **chosen})
 
 
 def _encodable(text: str) -> str:
