@@ -1,86 +1,99 @@
 """What telemetry costs a running job: `python -m benchmarks.telemetry`.
 
-Whole runs differ by far more than the 2% that is looked for. So jobs stay alive and take turns at one epoch
-each, with new workers every time, and those whose turn it is not are stopped. Then new jobs take their place.
+A machine's speed drifts by more from one run to the next than the 2% that is looked for. So two jobs take
+turns of a twentieth of a second, each stopped during the other's. Timers go on meanwhile, so the workers'
+exports and the record's saves come twice as often for the work done as they would in a job alone.
 """
 
 import argparse
 import contextlib
 import gc
+import itertools
 import math
 import multiprocessing
 import os
+import random
 import signal
 import statistics
 import tempfile
+import threading
 import time
 import urllib.request
 
 import shardscope
 from benchmarks.harness import data, listeners, loaders, work
 from benchmarks.harness.model import BATCH_SIZE, WORK, WORKERS
-from benchmarks.harness.runner import isolate_environment
-from benchmarks.harness.scenarios import FULL, LARGE, QUICK, SMALL
+from benchmarks.harness.runner import isolate_environment, trusted_certificate
+from benchmarks.harness.scenarios import FULL, LARGE, QUICK, SMALL, TLS
 from shardscope.testing import FaultStore
 
-TURNS = 8  # of each job, after one that is not counted
+TURNS, TURN_SECONDS = 130, 0.05  # for each job of a round
+SCRAPE_SECONDS = 5  # of a job's own time, as the Prometheus of the compose file has it
+# Twice the defaults, since a job runs for half of the time.
+OTLP_INTERVALS = {"OTEL_BSP_SCHEDULE_DELAY": "2000", "OTEL_METRIC_EXPORT_INTERVAL": "20000"}
 MOST_COST = {"large": 0.02, "small": 0.03}
-BROKEN = ("down", "hanging", "500")
+OFF, WORKING, BROKEN = "off", "working", ("down", "hanging", "500")
+
+_fork = multiprocessing.get_context("fork")
 
 
-def _train(pipe, url, env, record):
-    """Telemetry is off unless there is a folder for the record."""
-    os.environ.update(env, SHARDSCOPE_TELEMETRY=str(int(bool(record))), SHARDSCOPE_LOG_LEVEL="error")
+def _train(pipe, taken, limit, url, env, record, persistent):
+    os.setsid()
+    os.environ.update(env, SHARDSCOPE_LOG_LEVEL="error")
     began = time.perf_counter()
     metrics_url = shardscope.observe(0, record=record)
     pipe.send((metrics_url, time.perf_counter() - began))
     dataset = shardscope.StreamingDataset(url, transform=lambda sample: work.measure(sample["bin"]))
-    loader = shardscope.DataLoader(dataset, BATCH_SIZE, num_workers=WORKERS, collate_fn=work.columns)
-    while pipe.recv():
-        began = time.perf_counter()
-        samples = sum(len(batch[0]) for batch in loader)
-        pipe.send((samples, time.perf_counter() - began))
+    loader = shardscope.DataLoader(
+        dataset, BATCH_SIZE, num_workers=WORKERS, collate_fn=work.columns, persistent_workers=persistent
+    )
+    for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+        taken.value += len(batch[0])
+        if taken.value >= limit.value:
+            break
+    pipe.recv()
 
 
 class Job(contextlib.ExitStack):
-    """`collector` is how the OTLP collector behaves; None is a job with telemetry off."""
+    """Reads epoch after epoch, with every output on and a collector of this kind, or with telemetry off."""
 
-    def __init__(self, corpus, store, collector):
+    def __init__(self, store, url, kind, limit=2**62, persistent=True):
         super().__init__()
-        self._corpus, env, record, self.posts = corpus, store.env(), None, []
-        if collector:
-            env["OTEL_EXPORTER_OTLP_ENDPOINT"], self.posts = self.enter_context(
-                listeners.collector(collector)
-            )
-            record = self.enter_context(tempfile.TemporaryDirectory())
-        fork = multiprocessing.get_context("fork")
-        self._pipe, theirs = fork.Pipe()
-        url = f"s3://bucket/{data.prefix(corpus, 'tar')}"
-        self._process = fork.Process(target=_train, args=(theirs, url, env, record))
+        env, self.posts = store.env(), []
+        if kind != OFF:
+            endpoint, self.posts = self.enter_context(listeners.collector(kind))
+            env |= {"SHARDSCOPE_TELEMETRY": "1", "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, **OTLP_INTERVALS}
+        record = self.enter_context(tempfile.TemporaryDirectory())
+        self.taken, self._limit = _fork.RawValue("q"), _fork.RawValue("q", limit)
+        self._pipe, theirs = _fork.Pipe()
+        arguments = (theirs, self.taken, self._limit, url, env, record, persistent)
+        self._process = _fork.Process(target=_train, args=arguments)
         self._process.start()
         theirs.close()
         self.callback(self._process.join)
-        self.callback(self._process.kill)
+        self.callback(self.signal, signal.SIGKILL)
         self._metrics_url, self.start_seconds = self._pipe.recv()
-        self.epoch()
 
-    def epoch(self):
-        """Its seconds. The job is scraped as it begins, and every second after."""
-        os.kill(self._process.pid, signal.SIGCONT)
-        self._pipe.send(True)
-        while True:
-            self.scrape()
-            if self._pipe.poll(1):
-                break
-        samples, seconds = self._pipe.recv()
-        os.kill(self._process.pid, signal.SIGSTOP)
-        if samples != self._corpus.samples:
-            raise SystemExit(f"An epoch had {samples:,} of {self._corpus.samples:,} samples.")
-        return seconds
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def wait_for(self, samples):
+        while self.taken.value < samples:
+            if not self._process.is_alive():
+                raise SystemExit("A job failed.")
+            time.sleep(0.01)
+
+    def turn(self, seconds):
+        """How long it really was."""
+        began = time.perf_counter()
+        self.signal(signal.SIGCONT)
+        time.sleep(seconds)
+        self.signal(signal.SIGSTOP)
+        return time.perf_counter() - began
 
     def scrape(self):
         """Its seconds."""
-        os.kill(self._process.pid, signal.SIGCONT)
         began = time.perf_counter()
         if self._metrics_url:
             with urllib.request.urlopen(self._metrics_url) as reply:
@@ -89,29 +102,55 @@ class Job(contextlib.ExitStack):
 
     def finish(self):
         """The seconds that the process takes to end."""
-        began = time.perf_counter()
-        os.kill(self._process.pid, signal.SIGCONT)
-        self._pipe.send(False)
+        began, self._limit.value = time.perf_counter(), 0
+        self._pipe.send("end")
+        self.signal(signal.SIGCONT)
         self._process.join()
+        if self._process.exitcode:
+            raise SystemExit("A job failed.")
         return time.perf_counter() - began
 
 
-def take_turns(corpus, store, collectors):
-    """For a job with each collector, the seconds of its start, of all its epochs, and of its exit."""
+def one_round(store, url, warm_up, kinds, chance):
+    """For a new job of each kind: its samples a second, and the seconds of its start and of its exit."""
     with contextlib.ExitStack() as stack:
-        jobs = {each: stack.enter_context(Job(corpus, store, each)) for each in collectors}
-        seconds = dict.fromkeys(jobs, 0.0)
+        jobs = []
+        for kind in kinds:
+            jobs.append(job := stack.enter_context(Job(store, url, kind)))
+            job.wait_for(warm_up)
+            job.signal(signal.SIGSTOP)
+        before, seconds = {job: job.taken.value for job in jobs}, dict.fromkeys(jobs, 0.0)
         for turn in range(TURNS):
-            for each in collectors[:: -1 if turn % 2 else 1]:
-                seconds[each] += jobs[each].epoch()
-        if not jobs["working"].posts:
+            length = TURN_SECONDS * chance.uniform(0.6, 1.4)  # or turns would keep step with other timers
+            for job in jobs:
+                if turn % round(SCRAPE_SECONDS / TURN_SECONDS) == 0:
+                    threading.Thread(target=job.scrape, daemon=True).start()
+                seconds[job] += job.turn(length)
+        rates = [(job.taken.value - before[job]) / seconds[job] for job in jobs]
+        if any(kind == WORKING and not job.posts for kind, job in zip(kinds, jobs, strict=True)):
             raise SystemExit("Nothing reached the collector.")
-        return {each: (job.start_seconds, seconds[each], job.finish()) for each, job in jobs.items()}
+        return [
+            {"rate": rate, "start": job.start_seconds, "exit": job.finish()}
+            for rate, job in zip(rates, jobs, strict=True)
+        ]
 
 
-def slowdown(rounds, slower, faster):
+def compare(entrant, kind, base, count):
+    """Pairs of results, that of `kind` first. Every other round starts its jobs the other way round."""
+    corpus, root, chance = FULL[entrant.corpus], WORK / "full/store", random.Random(0)
+    data.prepare(root, corpus, "tenfold")  # so that few epochs end within a round
+    url = f"s3://bucket/{data.prefix(corpus, 'tenfold')}"
+    tls = (trusted_certificate(WORK / "full"),) * 2 if entrant.tls else None
+    with FaultStore(entrant.faults, root=root, tls=tls) as store:
+        return [
+            one_round(store, url, corpus.samples // 2, [kind, base][::step], chance)[::step]
+            for step in itertools.islice(itertools.cycle([1, -1]), count)
+        ]
+
+
+def slowdown(pairs):
     """The mean loss of throughput, and two standard errors of it."""
-    costs = [1 - each[faster][1] / each[slower][1] for each in rounds]
+    costs = [1 - first["rate"] / second["rate"] for first, second in pairs]
     return statistics.mean(costs), 2 * statistics.stdev(costs) / math.sqrt(len(costs))
 
 
@@ -119,65 +158,62 @@ def outcome(cost, margin, most):
     return "met" if cost + margin <= most else "missed" if cost - margin > most else "too noisy to tell"
 
 
-@contextlib.contextmanager
-def store_for(entrant, corpora, root):
-    data.prepare(root, corpora[entrant.corpus], "tar")
-    with FaultStore(entrant.faults, root=root) as store:
-        yield corpora[entrant.corpus], store
+def outputs(entrant, count):
+    pairs, most = compare(entrant, WORKING, OFF, count), MOST_COST[entrant.corpus]
+    (cost, margin), start = slowdown(pairs), statistics.median(on["start"] for on, _ in pairs)
+    name = f"{entrant.corpus} samples{' over TLS' * entrant.tls}"
+    print(f"{name}, all outputs on: {cost:.1%} ± {margin:.1%} slower in {count} rounds.")
+    print(f"  Within {most:.0%}: {outcome(cost, margin, most)}. Starting the outputs takes {start:.3f} s.")
 
 
-def cost_of_outputs(corpus, store, count):
-    orders = (["working", None], [None, "working"])
-    rounds = [take_turns(corpus, store, orders[number % 2]) for number in range(count)]
-    (cost, margin), most = slowdown(rounds, "working", None), MOST_COST[corpus.name]
-    start = statistics.median(each["working"][0] for each in rounds)
-    print(
-        f"{corpus.sample_bytes // 1000} KB samples, {count * TURNS} pairs of epochs: "
-        f"{cost:.1%} ± {margin:.1%} slower; within {most:.0%}: {outcome(cost, margin, most)}. "
-        f"Starting the outputs takes {start:.3f} s.",
-        flush=True,
-    )
+def control(count):
+    cost, margin = slowdown(compare(LARGE, OFF, OFF, count))
+    print(f"Telemetry off against itself: {cost:.1%} ± {margin:.1%} slower in {count} rounds.")
 
 
-def cost_of_broken_collectors(corpus, store, count):
-    kinds = ["working", *BROKEN]
-    rounds = [take_turns(corpus, store, kinds[at % 4 :] + kinds[: at % 4]) for at in range(count)]
+def broken_collectors(count):
     for kind in BROKEN:
-        cost, margin = slowdown(rounds, kind, "working")
-        later = max(each[kind][2] - each["working"][2] for each in rounds)
-        print(f"Collector {kind}: {cost:.1%} ± {margin:.1%} slower, and exit at most {later:.2f} s later.")
+        pairs = compare(LARGE, kind, WORKING, count)
+        (cost, margin), later = slowdown(pairs), max(bad["exit"] - good["exit"] for bad, good in pairs)
+        print(f"Collector {kind}: {cost:.1%} ± {margin:.1%} slower in {count} rounds.")
+        print(f"  Exit is at most {later:.2f} s later.")
 
 
-def scrape_times(corpus, store):
-    with Job(corpus, store, "working") as young, Job(corpus, store, "working") as old:
-        for job, epochs in ((young, 5), (old, 200)):
-            for _ in range(epochs - 1):
-                job.epoch()
-        pairs = [(young.scrape(), old.scrape()) for _ in range(100)]
-    early, late = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
-    print(f"A scrape takes {early:.1f} ms after 5 epochs, and {late:.1f} ms after 200.")
+def scrapes():
+    corpus, root = QUICK["small"], WORK / "quick/store"
+    data.prepare(root, corpus, "tar")
+    url = f"s3://bucket/{data.prefix(corpus, 'tar')}"
+    with FaultStore(root=root) as store, contextlib.ExitStack() as stack:
+        jobs = []
+        for samples in (5 * corpus.samples, 200 * corpus.samples):
+            jobs.append(stack.enter_context(Job(store, url, WORKING, samples, persistent=False)))
+            jobs[-1].wait_for(samples)
+        times = [[job.scrape() for job in jobs] for _ in range(100)]
+    early, late = (statistics.median(each) * 1000 for each in zip(*times, strict=True))
+    print(f"A scrape takes {early:.1f} ms after 5 epochs of new workers, and {late:.1f} ms after 200.")
 
 
 def main():
-    parts = ("large", "small", "collectors", "scrapes")
+    parts = {
+        "large": lambda rounds: outputs(LARGE, rounds),
+        "tls": lambda rounds: outputs(TLS, rounds),
+        "small": lambda rounds: outputs(SMALL, rounds),
+        "control": control,
+        "collectors": broken_collectors,
+        "scrapes": lambda rounds: scrapes(),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, choices=range(2, 1000), default=16, metavar="N", help="(16)")
+    parser.add_argument("--rounds", type=int, default=10, help="for each comparison, of 15 s each (10)")
     arguments = parser.parse_args()
+    if arguments.rounds < 2 or arguments.rounds % 2:
+        parser.error("--rounds must be an even number, at least 2.")
     isolate_environment()
     loaders.import_what_all_need()
     loaders.LOADERS["shardscope"]()
     gc.collect()
-    for entrant in (LARGE, SMALL):
-        if entrant.corpus in arguments.parts:
-            with store_for(entrant, FULL, WORK / "full/store") as (corpus, store):
-                cost_of_outputs(corpus, store, arguments.rounds)
-    if "collectors" in arguments.parts:
-        with store_for(LARGE, FULL, WORK / "full/store") as (corpus, store):
-            cost_of_broken_collectors(corpus, store, max(arguments.rounds // 4, 2))
-    if "scrapes" in arguments.parts:
-        with store_for(SMALL, QUICK, WORK / "quick/store") as (corpus, store):
-            scrape_times(corpus, store)
+    for name in arguments.parts:
+        parts[name](arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -211,7 +211,7 @@ def _ceiling():
             if fetcher.exitcode:
                 raise RuntimeError("A fetcher failed.")
         # It has no samples to show. The runner checks that the store sent every byte.
-        yield [range(job.corpus.samples)]
+        yield [[*range(job.corpus.samples)] * job.entrant.copies]
 
     return build
 

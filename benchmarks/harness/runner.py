@@ -31,6 +31,16 @@ def isolate_environment():
     )
 
 
+def trusted_certificate(folder):
+    """A certificate and key for loopback, which the processes started from now on trust."""
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    for name in ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"):
+        os.environ[name] = str(folder / "ca.pem")
+    return folder / "server.pem"
+
+
 class Results:
     """One JSON line for each run."""
 
@@ -67,13 +77,7 @@ class Runner(contextlib.ExitStack):
         self._memory_limit = memory_limit
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="runs-", dir=scratch)))
         self._templates = {}
-
-        authority = trustme.CA()
-        self._certificate = self._scratch / "server.pem"
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(self._certificate)
-        authority.cert_pem.write_to_path(self._scratch / "ca.pem")
-        for name in ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"):
-            os.environ[name] = str(self._scratch / "ca.pem")
+        self._certificate = trusted_certificate(self._scratch)
 
     def prepare(self, scenario):
         for corpus, layout in sorted({(entrant.corpus, entrant.layout) for entrant in scenario.entrants}):

@@ -132,10 +132,15 @@ SCENARIOS = [
     Scenario(
         "tenfold",
         "Ten times the data",
-        [replace(LARGE, layout="tenfold"), replace(LARGE, label="shardscope on a tenth")],
+        [
+            replace(LARGE, layout="tenfold"),
+            replace(LARGE, label="shardscope on a tenth"),
+            replace(LARGE, label="ceiling", loader="ceiling", layout="tenfold"),
+        ],
         [
             targets.same("the same rate, within 10%", "samples_per_second", 0.1, "shardscope on a tenth"),
             targets.same("the same peak memory, within 10%", "peak_memory", 0.1, "shardscope on a tenth"),
+            targets.speed("at least 80% of the ceiling", 0.8, ["ceiling"]),
         ],
     ),
     Scenario(

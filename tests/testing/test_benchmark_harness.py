@@ -42,8 +42,8 @@ def test_speed_is_judged_by_the_median_against_the_fastest_rival(measured, outco
     [([99, 100] * 3, "met"), ([90, 91] * 3, "missed"), ([80, 120] * 3, "too noisy to tell")],
 )
 def test_a_small_cost_is_judged_only_when_the_noise_allows(on, outcome):
-    rounds = [{"on": (0, 1 / speed, 0), "off": (0, 1 / 100, 0)} for speed in on]
-    assert telemetry.outcome(*telemetry.slowdown(rounds, "on", "off"), most=0.02) == outcome
+    pairs = [({"rate": speed}, {"rate": 100}) for speed in on]
+    assert telemetry.outcome(*telemetry.slowdown(pairs), most=0.02) == outcome
 
 
 def test_a_repeated_sample_does_not_make_up_for_a_lost_one():
