@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+import shardscope
 from shardscope.testing import Faults
+from tests.support.shards import write_shards
 
 PREFIX = "s3://bucket/train/"
 
@@ -74,3 +76,9 @@ def test_paths_and_signed_urls_work_and_the_signature_is_not_shown(shards, tmp_p
     for name, status in (("0.tar", 0), ("missing.tar", 1)):
         done = run(f"{shards.endpoint}/bucket/train/{name}?X-Amz-Signature=planted")
         assert done.returncode == status and "planted" not in done.stdout + done.stderr
+
+
+def test_it_finds_whatever_a_dataset_would(store):
+    shardscope.index(write_shards(store, [1, 1, 1]))
+    for url in (f"{PREFIX}00", f"{store.endpoint}/bucket/train/"):
+        assert doctor(url)["listing"]["detail"].startswith("3 objects")

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardscope import errors
+from shardscope.catalog import listing
+from shardscope.catalog.discovery import discover
 from shardscope.credentials import Refresh, Refresher
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -58,8 +60,8 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
     try:
         yield _credentials(client.refresher, url)
         check = "listing"
-        objects, listing = _listing(client, url)
-        yield listing
+        objects, listed = _listing(client, url)
+        yield listed
         if not objects:
             return
         check = "ranges"
@@ -95,16 +97,10 @@ def _credentials(refresher: Refresher | None, url: str) -> Finding:
 
 def _listing(client: Client, url: str) -> tuple[list[ObjectInfo], Finding]:
     began = time.monotonic()
-    names = urls.expand_braces(url)
+    names = listing.expand(url)
     first, note = names[0], f" (the first of the pattern's {len(names):,})" * (len(names) > 1)
-    if pattern := urls.glob(first):
-        objects = [info for info in client.list(pattern[0]) if pattern[1].fullmatch(info.url)]
-    elif urls.kind(first) == "http":
-        objects = [client.stat(first)]
-    elif not first.endswith("/") and (single := client.find(first)):
-        objects = [single]
-    else:
-        objects = client.list(urls.join(first, ""))
+    # Over HTTP, only its manifest or index says what a folder holds.
+    objects = listing.select(client, [first])[0].files or discover(client, [first], None, {}).files
     objects = [info for info in objects if info.size != 0]
     if not objects:
         detail = f"There is no object with any bytes at {public_url(first)}."
