@@ -9,7 +9,7 @@ from shardscope.formats.tar_bulk import BLOCK, ordinary_members
 from shardscope_telemetry import events
 
 _MAX_PADDING = (1 << 20) + 2 * BLOCK
-_BULK_BYTES = 1 << 19
+_BULK_BYTES = 1 << 20
 _BULK_AFTER = 16  # small, ordinary members in a row
 _SMALL = 8 << 10
 _ZEROS = bytes(BLOCK)

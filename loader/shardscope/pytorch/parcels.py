@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 _MOST = 6
-_PACKING_SECONDS = 0.002
+_PACKING_SECONDS = 0.005
 
 
 class _FromWorker(Protocol):
