@@ -120,12 +120,11 @@ class Runner(contextlib.ExitStack):
                 endpoint=store.endpoint,
                 env=store.env(),
                 scratch=self._scratch / "run",
-                cache=self._scratch / "warm",
+                cache=self._scratch / "warm" / entrant.layout,
                 log=self._logs / f"{scenario.name}-{entrant.label.replace(' ', '-')}-{seed + 1}.log",
                 step_seconds=step_seconds,
             )
-            if entrant.warm_cache:  # anew each time: entries may be tied to the store's address
-                shutil.rmtree(job.cache, ignore_errors=True)
+            if entrant.warm_cache and not job.cache.exists():
                 self._fork(job)
                 os.sync()  # or the kernel would be writing the cache out during the run
             before = store.counts()
