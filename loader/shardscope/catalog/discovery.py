@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from shardscope.catalog import listing
 from shardscope.catalog.detect import detect, make_format, shards_of
-from shardscope.catalog.listing import ABSENT, Selection
+from shardscope.catalog.listing import Selection
 from shardscope.errors import ConfigurationError, NotFoundError, ObjectChangedError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import FormatOptions, ScannedFormat
@@ -15,6 +15,7 @@ from shardscope.plan import versions
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
+from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
 from shardscope.stream.prefetch import Prefetcher, Task
 from shardscope_telemetry import events

@@ -8,14 +8,11 @@ from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats import FORMATS
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
-from shardscope.storage.failures import DeniedError
+from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
 from shardscope_telemetry.redact import public_url
 
 Locations = urls.Location | Iterable[urls.Location]
-
-# Without list permission, a missing object looks like a forbidden one.
-ABSENT = (NotFoundError, DeniedError)
 
 
 @dataclass

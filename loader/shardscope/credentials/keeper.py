@@ -5,7 +5,6 @@ import math
 import multiprocessing.util
 import os
 import queue
-import random
 import threading
 import time
 import weakref
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardscope.chance import chance
 from shardscope.credentials.failures import Failure
 from shardscope.credentials.keys import Credentials
 from shardscope.credentials.providers import Files, Issued, Provider, attempt
@@ -45,8 +45,7 @@ class Keeper:
     def __init__(self, estate: Estate) -> None:
         self._estate = estate
         held = estate.held
-        # Not the `random` module's own generator: users seed it, alike in every worker.
-        self._schedule = Schedule(estate.settings, random.SystemRandom().random, held.term if held else None)
+        self._schedule = Schedule(estate.settings, chance, held.term if held else None)
         self._files = held.issued.files if held else Files()
         self._changed = threading.Condition()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a finalizer

@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import random
 import re
 import time
 import urllib.error
@@ -13,6 +12,7 @@ from typing import Any, ClassVar
 from urllib.parse import quote
 
 from shardscope import checks
+from shardscope.chance import chance
 from shardscope.credentials.failures import failure_from, kind_of_status
 from shardscope.credentials.keys import Credentials, parse_expiry
 from shardscope.errors import ConfigurationError, CredentialsError, UnavailableError
@@ -67,7 +67,7 @@ class LightningConnection:
             try:
                 return _send(what, request, fields, self.timeout_seconds)
             except UnavailableError:
-                time.sleep(_FIRST_PAUSE_SECONDS * 2**retry * random.SystemRandom().uniform(0.5, 1))
+                time.sleep(_FIRST_PAUSE_SECONDS * 2**retry * (1 + chance()) / 2)
         return _send(what, request, fields, self.timeout_seconds)
 
 

@@ -60,16 +60,10 @@ class Format:
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its shards, in lower case
-    index_file: ClassVar[str | None] = None  # the name of its own index, if it is recognized by that
     options: ClassVar[tuple[str, ...]] = ()  # those it takes, besides `format` and `max_sample_bytes`
 
     def __init__(self, options: FormatOptions) -> None:
         self.max_sample_bytes = checks.byte_size("max_sample_bytes", options.get("max_sample_bytes", "1GiB"))
-
-    @classmethod
-    def wrote(cls, index: bytes) -> bool:
-        """Whether an `index_file` is this format's."""
-        return False
 
     def own_entries(
         self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None

@@ -23,8 +23,12 @@ Listed = dict[str, Any]  # what the index says of one shard
 
 
 class OwnIndexFormat(NumberedFormat):
-    index_file = INDEX_NAME
     shard_name: ClassVar[re.Pattern[str]]  # how its writer names them
+
+    @classmethod
+    def wrote(cls, index: bytes) -> bool:
+        """Whether an `index.json` is this format's."""
+        raise NotImplementedError
 
     @classmethod
     def listed(cls, index: Any) -> Iterator[tuple[list[str], Listed]]:

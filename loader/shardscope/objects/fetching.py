@@ -1,16 +1,16 @@
 """One object at a time: wait for it if it is on its way, and accept it only with the right hash."""
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from shardscope.chance import chance
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError, UnavailableError
 from shardscope.objects import layout, limits
 from shardscope.objects.movement import Movement
-from shardscope.objects.stores import ABSENT
+from shardscope.storage.failures import ABSENT
 from shardscope.stream import rules
 from shardscope.stream.settings import Retry
 from shardscope_telemetry import catalogue, events
@@ -21,11 +21,11 @@ _READS_OF_A_BAD_OBJECT = 3
 _LONGEST_PAUSE = 2.0  # the store is well, and a longer one would only leave the pull behind the push
 
 
-def pause(retry: Retry, misses: int, chance: float) -> float:
+def pause(retry: Retry, misses: int, draw: float) -> float:
     """Seconds until the next look for an object: the retry policy's steps, capped, give or take 20%."""
     capped = dataclasses.replace(retry, max_backoff_seconds=min(retry.max_backoff_seconds, _LONGEST_PAUSE))
     step = 2 * rules.backoff(capped, misses, 0)
-    return step * (0.8 + 0.4 * chance)
+    return step * (0.8 + 0.4 * draw)
 
 
 class Fetcher:
@@ -87,7 +87,7 @@ class Fetcher:
             if bad_reads == _READS_OF_A_BAD_OBJECT:
                 raise CorruptDataError(f"{where} {cause}. Delete it, and push the tree again.")
             self._retry(
-                where, "checksum", bad_reads, pause(self._store.retry, bad_reads, _chance()), f"it {cause}"
+                where, "checksum", bad_reads, pause(self._store.retry, bad_reads, chance()), f"it {cause}"
             )
 
     def _wait(self, where: str, misses: int, waited: float, absence: Exception) -> None:
@@ -98,7 +98,7 @@ class Fetcher:
                 "If the push was interrupted, repeat it; if it is slow, raise timeout= or tries=."
                 + ("" if isinstance(absence, NotFoundError) else f" Last cause: {absence}")
             )
-        seconds = min(pause(self._store.retry, misses, _chance()), left)
+        seconds = min(pause(self._store.retry, misses, chance()), left)
         self._retry(where, "pending", misses, seconds, "it is registered, but not there yet")
 
     def _retry(self, where: str, reason: str, attempt: int, seconds: float, cause: str) -> None:
@@ -132,7 +132,3 @@ class Fetcher:
                 f"{self._store.where(name)} lists no ids. Delete it, and push the tree again."
             )
         return frozenset(ids)
-
-
-def _chance() -> float:
-    return os.urandom(1)[0] / 256  # not `random`: users seed it, alike on every peer

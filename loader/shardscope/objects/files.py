@@ -1,6 +1,5 @@
 """Trees from and to .safetensors and .npz files."""
 
-import contextlib
 import importlib
 import os
 import zipfile
@@ -16,6 +15,7 @@ from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
 from shardscope.objects import tensors
 from shardscope.objects.trees import place
+from shardscope.storage.local import replacing
 
 # A safetensors header's own metadata travels under this key of `_metadata`, so the tree stays a state_dict.
 _HEADER = "__metadata__"
@@ -45,16 +45,11 @@ def save(tree: Any, file: Path) -> int:
         if name in arrays:
             raise ConfigurationError(f"Two arrays would both be named {name!r}. Pull a part with --path.")
         arrays[name] = _as_array(array, name) if _is_npz(file) else _as_tensor(array, name)
-    partial = file.with_name(f".shardscope-{os.urandom(8).hex()}.partial")
-    try:
+    with replacing(file) as partial:
         if _is_npz(file):
             _save_npz(arrays, partial)
         else:
             _save_safetensors(arrays, getattr(tree, "_metadata", None), partial)
-        partial.replace(file)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
     return len(arrays)
 
 
@@ -96,7 +91,7 @@ def _load_safetensors(file: Path) -> dict[str, Any]:
     return ordered  # type: ignore[no-any-return]
 
 
-def _save_npz(arrays: dict[str, Any], file: Path) -> None:
+def _save_npz(arrays: dict[str, Any], file: str) -> None:
     # Not np.savez, which takes an array named "file" for its own argument.
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
@@ -104,7 +99,7 @@ def _save_npz(arrays: dict[str, Any], file: Path) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _save_safetensors(arrays: dict[str, Any], metadata: object, file: Path) -> None:
+def _save_safetensors(arrays: dict[str, Any], metadata: object, file: str) -> None:
     header = metadata.get(_HEADER) if isinstance(metadata, dict) else None
     try:
         importlib.import_module("safetensors.torch").save_file(arrays, file, header)

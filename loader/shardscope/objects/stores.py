@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import urls
 from shardscope.storage.base import Attempt, Buffer, ObjectInfo
-from shardscope.storage.failures import DeniedError
+from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client, shared_client
 from shardscope.stream.operation import Cancellation, Operation, Policy
 from shardscope.stream.settings import Options, Retry
@@ -16,9 +16,6 @@ from shardscope_telemetry import catalogue, events
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")
-
-# Without list permission, S3 says the second in place of the first.
-ABSENT = (NotFoundError, DeniedError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,17 +86,14 @@ class _UrlStore:
         return public_url(urls.join(self._folder, name))
 
     def read(self, name: str, limit: int, cancellation: Cancellation) -> bytearray:
-        whole, view = bytearray(), memoryview(bytearray(64 << 10))
-        with self._open(name, cancellation) as readinto:
-            while len(whole) <= limit and (count := readinto(view)):
-                whole += view[:count]
-        return whole
+        return self._client.read_up_to(urls.join(self._folder, name), limit, cancellation, ABSENT)
 
     def read_into(self, name: str, views: Sequence[memoryview], cancellation: Cancellation) -> bool:
-        with self._open(name, cancellation) as readinto:
-            return all(readinto(view) == len(view) for view in views) and not readinto(
-                memoryview(bytearray(1))
-            )
+        transfer = self._client.transfer(ObjectInfo(urls.join(self._folder, name)), 0, None, cancellation)
+        transfer.expected_errors = ABSENT
+        with contextlib.closing(transfer):
+            filled = all(transfer.readinto(view) == len(view) for view in views)
+            return filled and not transfer.readinto(memoryview(bytearray(1)))
 
     def has(self, name: str, size: int | None, cancellation: Cancellation) -> bool:
         found = self._client.find(urls.join(self._folder, name), cancellation, ABSENT)
@@ -113,13 +107,6 @@ class _UrlStore:
             raise _cannot_list(self)
         prefix = urls.join(self._folder, folder)
         return [urls.relative(prefix, info.url) for info in self._client.list(prefix, Cancellation())]
-
-    @contextlib.contextmanager
-    def _open(self, name: str, cancellation: Cancellation) -> Iterator[Callable[[memoryview], int]]:
-        transfer = self._client.transfer(ObjectInfo(urls.join(self._folder, name)), 0, None, cancellation)
-        transfer.expected_errors = ABSENT
-        with contextlib.closing(transfer):
-            yield transfer.readinto
 
 
 class _FatalError(Exception):

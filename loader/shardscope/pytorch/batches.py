@@ -105,7 +105,3 @@ def _tune_worker() -> None:
     gc.freeze()
     # Once glibc has seen a block this large freed, it keeps a batch's memory for the next batch.
     bytes(16 << 20)
-
-
-def unchanged(delivery: Any) -> Any:
-    return delivery

@@ -10,10 +10,11 @@ from typing import Any
 import torch.utils.data
 
 from shardscope.errors import ConfigurationError
+from shardscope.formats.numbered import unchanged
 from shardscope.plan.receipt import Receipt
 from shardscope.plan.state import Progress
 from shardscope.pytorch import frameworks, receipts
-from shardscope.pytorch.batches import Batches, Delivery, Orders, unchanged
+from shardscope.pytorch.batches import Batches, Delivery, Orders
 from shardscope.pytorch.dataset import StreamingDataset
 from shardscope.pytorch.inbox import Inbox
 from shardscope_telemetry import trainer, watched

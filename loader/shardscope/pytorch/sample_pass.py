@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardscope.plan.state import Progress
-from shardscope.pytorch.readers import Reader
+from shardscope.pytorch.readers.base import Reader
 
 _MOST_AT_ONCE = 64
 

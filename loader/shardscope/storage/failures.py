@@ -49,6 +49,10 @@ class DeniedError(CredentialsError):
     """The keys may be good, but not for this object. It may also just be missing."""
 
 
+# Without list permission, a missing object looks like a forbidden one.
+ABSENT = (NotFoundError, DeniedError)
+
+
 class KeysRefusedError(CredentialsError):
     """The store does not accept these keys, though it might accept newer ones."""
 

@@ -25,6 +25,19 @@ def _translated(path: str) -> Iterator[None]:
         raise ConfigurationError(f"Cannot use {path}: {error.strerror}.") from None
 
 
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A hidden name to write to. It takes the path's place if the block succeeds, and is removed if not."""
+    partial = os.path.join(os.path.dirname(path), f".shardscope-{os.urandom(8).hex()}.partial")
+    try:
+        yield partial
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
 def _info(path: str, status: os.stat_result) -> ObjectInfo:
     return ObjectInfo(path, status.st_size, f"{status.st_mtime_ns}-{status.st_size}")
 
@@ -65,18 +78,10 @@ class LocalStore:
         return (list(_walk(folder, start, ())) if os.path.isdir(folder) else []), None
 
     def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
-        folder = os.path.dirname(url)
-        partial = os.path.join(folder, f".shardscope-{os.urandom(8).hex()}.partial")
         with _translated(url):
-            os.makedirs(folder, exist_ok=True)
-            try:
-                with open(partial, "wb") as file:
-                    file.write(data)
-                os.replace(partial, url)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(partial)
-                raise
+            os.makedirs(os.path.dirname(url), exist_ok=True)
+            with replacing(url) as partial, open(partial, "wb") as file:
+                file.write(data)
 
     def delete(self, url: str, attempt: Attempt) -> None:
         with contextlib.suppress(NotFoundError), _translated(url):

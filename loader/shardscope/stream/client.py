@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import difflib
 import functools
+import math
 import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
@@ -114,25 +115,25 @@ class Client:
         return view[: self.read_into(info, start, view, cancellation)]
 
     def read_whole(
-        self,
-        url: str,
-        cancellation: Cancellation | None = None,
-        limit: int | None = None,
-        absent: Errors = (NotFoundError,),
+        self, url: str, cancellation: Cancellation | None = None, absent: Errors = (NotFoundError,)
     ) -> bytearray | None:
-        """A whole object in one request, or its first `limit` bytes; None if it does not exist."""
-        transfer = self.transfer(ObjectInfo(url), 0, None, cancellation)
-        transfer.expected_errors = absent
-        whole, view = bytearray(), new_buffer(1 << 20)
+        """A whole object in one request; None if it does not exist."""
         try:
-            with self._timed(url, cancellation):
-                while (limit is None or len(whole) < limit) and (count := transfer.readinto(view)):
-                    whole += view[:count]
+            return self.read_up_to(url, math.inf, cancellation, absent)
         except absent:
             return None
-        finally:
-            transfer.close()
-        return whole if limit is None else whole[:limit]
+
+    def read_up_to(
+        self, url: str, limit: float, cancellation: Cancellation | None, expected: Errors
+    ) -> bytearray:
+        """All of an object, or else more than `limit` bytes of it. `expected` errors alert no one."""
+        transfer = self.transfer(ObjectInfo(url), 0, None, cancellation)
+        transfer.expected_errors = expected
+        whole, view = bytearray(), new_buffer(256 << 10)
+        with contextlib.closing(transfer), self._timed(url, cancellation):
+            while len(whole) <= limit and (count := transfer.readinto(view)):
+                whole += view[:count]
+        return whole
 
     def stat(self, url: str, cancellation: Cancellation | None = None) -> ObjectInfo:
         return self._run("head", url, cancellation, lambda attempt: self._store(url).head(url, attempt))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
 
+from shardscope.chance import chance
 from shardscope.errors import ShardscopeError, UnavailableError
 from shardscope.storage import failures, urls
 from shardscope.storage.base import Attempt, TransientError
@@ -156,8 +157,7 @@ class Operation:
                 reason=attempt.aborted, rate=round(rate)
             )
             return
-        # Not `random`: users seed it, alike in every worker.
-        seconds = rules.backoff(retry, self._failures, os.urandom(1)[0] / 256)
+        seconds = rules.backoff(retry, self._failures, chance())
         events.Span(catalogue.RETRY, self._span, None, **where).end(
             reason=failure.reason, attempt=self._attempts, backoff=round(seconds, 3), cause=str(failure)
         )
