@@ -78,6 +78,9 @@ class CacheAccess(Cache):
         if self._limit is not None and size + _HEADER.size > self._limit:
             self._stop_writing(f"cache_bytes={self._limit} is less than one entry of {size} bytes")
 
+    def has(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
+
     def read(self, key: str) -> tuple[memoryview | None, bool]:
         """The entry if it is there and whole, and whether a damaged one is there instead."""
         try:
@@ -102,7 +105,7 @@ class CacheAccess(Cache):
             with space.locked(self._entries) as held:
                 if replace:
                     held.remove(key)
-                if os.path.exists(self._path(key)) or not self._make_room(held, size):
+                if self.has(key) or not self._make_room(held, size):
                     return
                 held.record(held.total + size)
                 file = cleanup.enter_context(open(os.path.join(self._entries, partial), "xb"))

@@ -83,7 +83,18 @@ class Source:
             max(whole.connections // readers, min(whole.connections, 2)),
         )
         objects = ((self.files[shard], start) for shard, start in starts)
-        return ChunkedObjects(self.client, objects, settings, self._cached_range if self._cache else None)
+        return ChunkedObjects(self.client, objects, settings, self if self._cache else None)
+
+    def has_range(self, file: ObjectInfo, start: int, end: int) -> bool:
+        return self._cache is not None and self._cache.has(_range_key(file, start, end))
+
+    def read_range(self, file: ObjectInfo, start: int, end: int, within: Cancellation) -> memoryview:
+        def download() -> list[memoryview]:
+            return [self.client.read(file, start, end, within)]
+
+        if file.version is None:  # nothing would show that the entry had gone stale
+            return download()[0]
+        return self._through_cache(_range_key(file, start, end), file, start, download, lambda data: True)[0]
 
     def locate(self, number: int) -> tuple[ObjectInfo, Shard, Microshard]:
         shard = self.indexed.shard_number(number)
@@ -139,15 +150,6 @@ class Source:
         data = self._through_cache(key, file, ranges[0][0] if ranges else 0, download, is_right)
         return data if len(data) == len(ranges) else _split(data[0], ranges)
 
-    def _cached_range(self, file: ObjectInfo, start: int, end: int, within: Cancellation) -> memoryview:
-        def download() -> list[memoryview]:
-            return [self.client.read(file, start, end, within)]
-
-        if file.version is None:  # nothing would show that the entry had gone stale
-            return download()[0]
-        key = stable.digest(public_url(file.url), file.version, file.size, start, end)
-        return self._through_cache(key, file, start, download, lambda data: True)[0]
-
     def _through_cache(
         self,
         key: str,
@@ -173,6 +175,10 @@ class Source:
         data = download()
         self._cache.write(key, data, replace=damaged)
         return data
+
+
+def _range_key(file: ObjectInfo, start: int, end: int) -> str:
+    return stable.digest(public_url(file.url), file.version, file.size, start, end)
 
 
 def _split(joined: memoryview, ranges: list[tuple[int, int]]) -> list[memoryview]:

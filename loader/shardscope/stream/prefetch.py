@@ -24,7 +24,7 @@ _LINGER_SECONDS = 0.1
 @dataclass(frozen=True)
 class Task(Generic[T]):
     url: str
-    size: int  # the memory that its result takes
+    size: int  # its share of the budget: usually the memory that its result takes
     run: Callable[[Cancellation], T]
     instant: bool = False  # needs no thread
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.buffers import new_buffer
@@ -14,7 +14,15 @@ from shardscope.stream.settings import MIB, ReadAhead
 from shardscope.stream.transfer import Transfer
 from shardscope_telemetry import stages
 
-RangeReader = Callable[[ObjectInfo, int, int, Cancellation], memoryview]
+# What is on disk needs no reserve against the network, so a cached range takes this much more of the budget.
+_CACHED_WEIGHT = 4
+
+
+class RangeCache(Protocol):
+    def has_range(self, file: ObjectInfo, start: int, end: int) -> bool: ...
+
+    def read_range(self, file: ObjectInfo, start: int, end: int, within: Cancellation) -> memoryview:
+        """From the store, if the cache lacks it."""
 
 
 class _Unranged(NamedTuple):
@@ -39,7 +47,7 @@ def chunks_of(transfer: Transfer, dataset: str) -> Iterator[memoryview]:
 class ChunkedObjects:
     """`objects` gives each object and the offset to start at; `next_object` then gives its chunks.
 
-    A `cached` reader is asked only for whole ranges at fixed offsets, so that it sees the same ones again.
+    A `cached` source is asked only for whole ranges at fixed offsets, so that it sees the same ones again.
     """
 
     def __init__(
@@ -47,7 +55,7 @@ class ChunkedObjects:
         client: Client,
         objects: Iterable[tuple[ObjectInfo, int]],
         settings: ReadAhead,
-        cached: RangeReader | None = None,
+        cached: RangeCache | None = None,
         within: Cancellation | None = None,
     ) -> None:
         self._client = client
@@ -122,8 +130,12 @@ class ChunkedObjects:
                     min(start + min(step, MIB << min(self._ranges_planned // 3, 20)), info.size),
                 )
             self._ranges_planned += 1
-            yield Task(info.url, end - first, functools.partial(self._read, info, first, start, end))
+            weight = _CACHED_WEIGHT if self._cached and self._cached.has_range(info, first, end) else 1
+            yield Task(
+                info.url, weight * (end - first), functools.partial(self._read, info, first, start, end)
+            )
             start = end
 
     def _read(self, info: ObjectInfo, first: int, start: int, end: int, within: Cancellation) -> memoryview:
-        return (self._cached or self._client.read)(info, first, end, within)[start - first :]
+        read = self._cached.read_range if self._cached else self._client.read
+        return read(info, first, end, within)[start - first :]
