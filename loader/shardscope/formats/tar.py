@@ -1,6 +1,8 @@
 """WebDataset tars: adjacent members that share a key make one sample."""
 
+import operator
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +11,7 @@ from shardscope.formats import fields
 from shardscope.formats.base import Damaged, FormatOptions, Position, Run, ScannedFormat
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_members import members
+from shardscope.formats.tar_stretch import Stretch, regular_stretch
 
 _META = re.compile(r"__[^/]*__(/|$)")
 _KEYS_REMEMBERED = 200_000  # at least, for noticing a sample whose members lie apart
@@ -26,6 +29,8 @@ class Tar(ScannedFormat):
         *(f".tar.{c}" for c in ("gz", "bz2", "xz", "zst", "zstd")),
     )
     options = ("decode", "allow_pickle")
+    # Not a method, which would cost more: it is asked of every sample.
+    origin = staticmethod(operator.itemgetter("__key__", "__url__"))  # type: ignore[assignment]
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
@@ -49,8 +54,38 @@ class Tar(ScannedFormat):
             if records[-1] is sample:
                 records[-1] = Damaged(f"Sample {key!r} of {url} at offset {start} cannot be read: {reason}.")
 
+        def full_run() -> Run:
+            nonlocal records, run_end, seen, seen_before
+            run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
+            if len(seen) > _KEYS_REMEMBERED:
+                seen_before, seen = seen, set()
+            return run
+
+        def in_bulk(
+            names: list[str], contents: list[bytes], ends: list[int]
+        ) -> Iterator[tuple[str, bytes | Stretch, int]]:
+            found, rest = regular_stretch(names, contents, ends, url), 0
+            if found:
+                rest = found.first
+                yield from zip(names[:rest], contents, ends, strict=False)
+                if seen.isdisjoint(found.keys) and seen_before.isdisjoint(found.keys):
+                    rest = found.stop
+                    yield "", found, found.ends[-1]
+            yield from zip(names[rest:], contents[rest:], ends[rest:], strict=True)
+
         try:
-            for name, data, end in members(reader, url, self.max_sample_bytes, whole):
+            for name, data, end in members(reader, url, self.max_sample_bytes, whole, in_bulk):
+                if isinstance(data, Stretch):
+                    at = 0
+                    while at < len(data.keys):
+                        if sample_end >= run_end and records:
+                            yield full_run()
+                        stop = min(bisect_left(data.ends, run_end, at) + 1, len(data.keys))
+                        records += data.samples[at:stop]
+                        seen.update(data.keys[at:stop])
+                        at, sample_end = stop, data.ends[stop - 1]
+                    key, start, sample = data.keys[-1], data.ends[-2], data.samples[-1]
+                    continue
                 stem, _, field = name.partition(".")
                 if "/" in field or not stem or stem[-1] == "/" or stem[0] == "_":
                     stem, field = _split_unusual(name)
@@ -58,10 +93,7 @@ class Tar(ScannedFormat):
                     continue
                 if stem != key:
                     if sample_end >= run_end and records:
-                        yield Run(records, Position(sample_end))
-                        records, run_end = [], sample_end + run_bytes
-                        if len(seen) > _KEYS_REMEMBERED:
-                            seen_before, seen = seen, set()
+                        yield full_run()
                     key, start, sample = stem, sample_end, {"__key__": stem, "__url__": url}
                     records.append(sample)
                     if stem in seen or stem in seen_before:
@@ -82,9 +114,6 @@ class Tar(ScannedFormat):
             raise
         if records:
             yield Run(records, Position(sample_end))
-
-    def origin(self, record: Any) -> tuple[str, str]:
-        return record["__key__"], record["__url__"]
 
 
 def _split_unusual(name: str) -> tuple[str, str]:

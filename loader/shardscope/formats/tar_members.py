@@ -1,12 +1,15 @@
 """A strict reader of tar archives. Unlike `tarfile`, it never takes damage for the end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 from zlib import adler32
 
 from shardscope.errors import CorruptDataError
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_bulk import BLOCK, ordinary_members
 from shardscope_telemetry import events
+
+T = TypeVar("T")
 
 _MAX_PADDING = (1 << 20) + 2 * BLOCK
 _BULK_BYTES = 1 << 20
@@ -25,9 +28,16 @@ class Unreadable(str):
 
 
 def members(
-    reader: ByteReader, url: str, max_bytes: int, whole: bool
-) -> Iterator[tuple[str, bytes | Unreadable, int]]:
-    """Each file's name, data and end offset. `whole` demands the end-of-archive marker."""
+    reader: ByteReader,
+    url: str,
+    max_bytes: int,
+    whole: bool,
+    in_bulk: Callable[[list[str], list[bytes], list[int]], Iterator[tuple[str, T, int]]],
+) -> Iterator[tuple[str, bytes | Unreadable | T, int]]:
+    """Each file's name, data and end offset. `whole` demands the end-of-archive marker.
+
+    Where many small members were read at once, what `in_bulk` makes of them comes in their place.
+    """
     checksums: dict[bytes, int] = {}
     extension: dict[bytes, bytes] = {}
     view, at, limit, base = reader.view, reader.at, len(reader.view), reader.base
@@ -35,7 +45,7 @@ def members(
     while True:
         if small_in_a_row >= _BULK_AFTER and at + BLOCK <= limit:
             names, contents, ends = ordinary_members(view[at : at + _BULK_BYTES], base + at, max_bytes)
-            yield from zip(names, contents, ends, strict=True)
+            yield from in_bulk(names, contents, ends)
             at = ends[-1] - base if ends else at
             if len(ends) >= _BULK_AFTER:
                 continue
