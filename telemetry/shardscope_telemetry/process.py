@@ -35,10 +35,6 @@ class PerProcess(Generic[T]):
                 value = self._value
         return value
 
-    def peek(self) -> T | None:
-        """The value, if this process has made it."""
-        return self._value
-
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, (self._make, self._abandon)
 

@@ -30,7 +30,8 @@ class Route(NamedTuple):
         headers = {name.lower(): value for name, value in headers.items()}
         signature = _PLAIN_SIGNATURE.match(headers.get("authorization", ""))
         path = url.partition("?")[0]
-        if ("authorization" in headers and not signature) or not path.endswith(_in_url(key)):
+        signed_otherwise = "Signature=" in url or ("authorization" in headers and not signature)
+        if signed_otherwise or not path.endswith(_in_url(key)):
             return None
         return cls(
             path.removesuffix(_in_url(key)).removesuffix("/") + "/",
