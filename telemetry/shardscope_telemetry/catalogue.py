@@ -1,6 +1,5 @@
 """Every metric and span, declared once. The docs and the dashboards are generated from this."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,13 +20,11 @@ class Metric:
     buckets: tuple[float, ...] = ()
     # How a gauge's values from the live processes become the rank's.
     combine: Callable[[Iterable[float]], float] = max
+    label_names: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "label_names", ("dataset",) * self.per_dataset + tuple(self.labels))
         METRICS[self.name] = self
-
-    @functools.cached_property
-    def label_names(self) -> tuple[str, ...]:
-        return ("dataset", *self.labels) if self.per_dataset else tuple(self.labels)
 
 
 @dataclass(frozen=True, eq=False)

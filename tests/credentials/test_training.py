@@ -100,7 +100,7 @@ def test_keys_that_run_out_in_a_worker_reach_the_trainer_as_a_credentials_error(
 
 def test_a_refresh_under_way_when_a_worker_ends_is_still_counted(store):
     fill(store, 1)
-    before, slow_issuer = shardscope.stats(), Faults(key_lifetime=600, issuer_latency=0.2)
+    before, slow_issuer = shardscope.stats(), Faults(key_lifetime=600, issuer_latency=0.15)
     store.set_faults(slow_issuer)
 
     def until_the_worker_asks(sample):

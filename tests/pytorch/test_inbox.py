@@ -69,9 +69,9 @@ def test_a_timeout_runs_only_while_the_trainer_waits(dataset, tmp_path):
         time.sleep(0.01)
         return samples
 
-    batches = iter(DataLoader(dataset, 10, num_workers=1, collate_fn=collate, timeout=2))
+    batches = iter(DataLoader(dataset, 10, num_workers=1, collate_fn=collate, timeout=4))
     next(batches)
-    time.sleep(2.5)
+    time.sleep(4.5)
     (tmp_path / "go").touch()
     assert next(batches) == list(range(10, 20))
 

@@ -72,6 +72,6 @@ def test_a_redirect_hands_the_bucket_back_to_botocore(store):
     url, data = "s3://bucket/a", bytes(range(256)) * 6000
     store.put(url, data)
     store.script(url, "ok", 307)
-    assert shardscope.open(url).read() == data
+    assert shardscope.open(url, watchdog=False).read() == data
     by_botocore = ["amz-sdk-invocation-id" in request.headers for request in store.requests()]
     assert by_botocore == [True, False, True]

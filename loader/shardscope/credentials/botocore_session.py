@@ -11,7 +11,7 @@ import botocore.session
 
 
 class _PlainJson(botocore.loaders.JSONFileLoader):  # type: ignore[misc]
-    """botocore parses into OrderedDicts, which takes three times as long."""
+    """botocore parses into OrderedDicts, which is slower and burdens the garbage collector."""
 
     def _load_file(self, full_path: str, open_method: Callable[..., Any]) -> Any:
         if not os.path.isfile(full_path):

@@ -69,7 +69,8 @@ class Inbox:
             if self._thread.is_alive():  # a forked copy has none
                 self._stop.send(b"!")
                 self._wanted.put(False)
-                self._thread.join(_JOIN_SECONDS)
+                if self._thread is not threading.current_thread():  # where the garbage collector may strike
+                    self._thread.join(_JOIN_SECONDS)
         iterator._data_queue = self._results
         self._results, self._arrived = None, queue.SimpleQueue()  # they hold descriptors and a batch
 
