@@ -9,7 +9,15 @@ from typing import Any
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import Metric, SpanKind
 from shardscope_telemetry.ledger import Tally, series_of
-from shardscope_telemetry.recorder import Attributes, GaugeValue, Level, Note, SpanContext, SpanRecord
+from shardscope_telemetry.recorder import (
+    Attributes,
+    GaugeValue,
+    Level,
+    Note,
+    Recorder,
+    SpanContext,
+    SpanRecord,
+)
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.runtime import runtime
 
@@ -18,7 +26,8 @@ def add(metric: Metric, value: float = 1, **labels: str) -> None:
     """Add to a counter, or put a value in a histogram."""
     current = runtime.get()
     if current.enabled:
-        current.ensure_started().add(metric, value, labels)
+        recorder = current.ensure_started()
+        recorder.defer(recorder.add, metric, value, labels)
 
 
 def tally(metric: Metric, **labels: str) -> Tally:
@@ -104,9 +113,9 @@ class Span:
         if isinstance(parent, Span):
             parent._troubled |= self._troubled
             parent = parent.context
-        # Not `random`: users seed it, alike in every worker.
-        ids = os.urandom(24).hex()
-        self.context: SpanContext = (parent or SpanContext(ids[:32], ""))._replace(span_id=ids[32:])
+        ids = runtime.get().ids.randbytes(24).hex()
+        trace_id, _, sampled = parent or (ids[:32], "", None)
+        self.context: SpanContext = SpanContext(trace_id, ids[32:], sampled)
         self._parent_id = parent.span_id if parent else None
         self._link = link
         self._attributes = attributes
@@ -119,12 +128,17 @@ class Span:
         current = runtime.get()
         if owner != os.getpid() or not current.enabled:
             return
-        recorder = current.ensure_started()
-        cleaned = _clean({**self._attributes, **attributes, "worker": identity.worker(), "pid": owner})
-        if self._kind.counts:
-            recorder.add(self._kind.counts, 1, cleaned)
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
+        recorder = current.ensure_started()
+        recorder.defer(self._record, recorder, time.time_ns(), error and redact(error), attributes, owner)
+
+    def _record(
+        self, recorder: Recorder, end: int, error: str | None, attributes: dict[str, Any], pid: int
+    ) -> None:
+        cleaned = _clean({**self._attributes, **attributes, "worker": identity.worker(), "pid": pid})
+        if self._kind.counts:
+            recorder.add(self._kind.counts, 1, cleaned)
         recorder.add_span(
             SpanRecord(
                 name=self._kind.name,
@@ -133,9 +147,9 @@ class Span:
                 parent_id=self._parent_id,
                 link=self._link,
                 start=self._start,
-                end=time.time_ns(),
+                end=end,
                 attributes=cleaned,
-                error=None if error is None else redact(error),
+                error=error,
                 sampled=self.context.sampled,
                 troubled=self._troubled or error is not None,
             )

@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -12,6 +13,7 @@ from shardscope_telemetry.catalogue import TELEMETRY_DROPPED, Metric
 from shardscope_telemetry.ledger import Ledger, Series, Tally, series_of
 
 MAX_QUEUED = 20_000
+_MAX_DEFERRED = 2048
 
 Level = Literal["debug", "info", "warning", "error"]
 Attributes = dict[str, str | int | float | bool]
@@ -83,12 +85,23 @@ class Recorder:
     def __init__(self) -> None:
         # Re-entrant, because a stream that the garbage collector closes records from wherever it strikes.
         self._lock = threading.RLock()
+        self._deferred: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._ledger = Ledger()
         self._followed: list[_Followed] = []
         self._gauges: dict[tuple[Series, Hashable], GaugeValue] = {}
         self._spans: list[SpanRecord] = []
         self._notes: list[Note] = []
         self.activity_sources: list[Callable[[], list[Activity]]] = []
+
+    def defer(self, record: Callable[..., None], *arguments: Any) -> None:
+        """Call `record` before the next export.
+
+        A thread that has just copied megabytes finds the processor's caches cold, and takes several times
+        as long over one event as the exporter does over each of many.
+        """
+        self._deferred.append((record, arguments))
+        if len(self._deferred) > _MAX_DEFERRED:
+            self._catch_up()
 
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
         with self._lock:
@@ -118,6 +131,7 @@ class Recorder:
 
     def drain(self) -> Report:
         with self._lock:
+            self._catch_up()
             ledger, self._ledger = self._ledger, Ledger()
             self._read_tallies(ledger)
             spans, self._spans = self._spans, []
@@ -132,6 +146,15 @@ class Recorder:
             notes=notes,
             activities=[activity for source in self.activity_sources for activity in source()],
         )
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            while self._deferred:
+                try:
+                    record, arguments = self._deferred.popleft()
+                    record(*arguments)
+                except Exception:
+                    self._ledger.add(TELEMETRY_DROPPED, 1, {"signal": "spans"})
 
     def _read_tallies(self, ledger: Ledger) -> None:
         followed, self._followed = self._followed, []

@@ -5,6 +5,7 @@ import dataclasses
 import logging  # noqa: F401 - its exit and fork handlers must be older than ours, so that ours can still log
 import multiprocessing.util
 import os
+import random
 import socket
 import threading
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ class Runtime:
     def __init__(self) -> None:
         self.enabled = settings.enabled()
         self.recorder = Recorder()
+        self.ids = random.Random()  # not the module's own generator: users seed it, alike in every worker
         self.settings = settings.Settings()
         self.epochs: dict[str, SpanContext] = {}  # each dataset's current pass, for streams to link to
         self.rank: Rank | None = None

@@ -145,3 +145,35 @@ def test_an_epoch_is_ok_if_the_trainer_took_every_batch_though_it_never_asked_fo
         """
     job(code, write_shards(tmp_path, [6]), env=collector.env)
     assert [span.attributes["outcome"] for span in collector.named("shardscope.epoch")] == ["ok", "cancelled"]
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_the_applications_own_exporter_works_beside_ours(protocol):
+    code = f"""
+        from opentelemetry.exporter.otlp.proto.{protocol.split("/")[0]}.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider, export
+
+        provider = TracerProvider()
+        provider.add_span_processor(export.SimpleSpanProcessor(OTLPSpanExporter()))
+        shardscope.observe()
+        with provider.get_tracer("app").start_as_current_span("fit"):
+            stream()
+            stream()
+        """
+    with Collector(protocol=protocol) as collector:
+        job(code, env=collector.env)
+    assert sorted(span.name for span in collector.spans) == ["fit", "shardscope.stream", "shardscope.stream"]
+
+
+def test_a_value_that_cannot_be_shown_costs_its_span_and_nothing_else(collector):
+    code = """
+        class Unshowable:
+            def __str__(self):
+                raise ValueError
+
+        events.Span(catalogue.STREAM, dataset="train", cause=Unshowable()).end(outcome="ok")
+        stream()
+        tell(shardscope.stats().telemetry_dropped)
+        """
+    assert told(job(code, env=collector.env)) == 1
+    assert len(collector.spans) == 1

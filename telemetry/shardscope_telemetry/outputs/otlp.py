@@ -11,6 +11,7 @@ from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.ledger import Ledger, Series
 from shardscope_telemetry.outputs import otlp_data, otlp_endpoint
 from shardscope_telemetry.outputs.base import Output
+from shardscope_telemetry.outputs.otlp_encoder import SpanBatch
 from shardscope_telemetry.outputs.otlp_sender import Sender
 from shardscope_telemetry.recorder import Report, SpanRecord
 
@@ -70,11 +71,9 @@ class OtlpOutput(Output):
 
     def _send_spans(self, sender: Sender) -> None:
         while count := min(len(self._queue), self._batch_size):
-            self._in_flight, labels = count, self.rank.labels
-            batch = [
-                otlp_data.readable_span(self._queue.popleft(), self._resource, labels) for _ in range(count)
-            ]
-            sent = sender.send(batch)
+            self._in_flight = count
+            records = [self._queue.popleft() for _ in range(count)]
+            sent = sender.send(SpanBatch(records, self._resource, self.rank.labels))
             self._in_flight = 0
             if not sent:
                 self.rank.count_dropped("spans", count)

@@ -7,21 +7,16 @@ from opentelemetry import trace
 from opentelemetry.sdk.metrics import export as points
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.sampling import Decision, Sampler
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.recorder import SpanRecord
+from shardscope_telemetry.recorder import Attributes, SpanRecord
 from shardscope_telemetry.redact import printable
 
 _SCOPE = InstrumentationScope("shardscope")
 _CUMULATIVE = points.AggregationTemporality.CUMULATIVE
-
-
-class _Resource(Resource):
-    def __hash__(self) -> int:
-        return 0  # the encoder groups spans by resource, and the SDK's hash writes JSON for each
 
 
 def resource_of(labels: Mapping[str, str]) -> Resource:
@@ -29,11 +24,11 @@ def resource_of(labels: Mapping[str, str]) -> Resource:
     chosen = dict(Resource.create().attributes)
     if str(chosen["service.name"]).startswith("unknown_service"):
         chosen["service.name"] = "shardscope"
-    instance = _encodable(f"{labels['run']}/{labels['rank']}")
-    return _Resource({"service.instance.id": instance, "host.name": socket.gethostname(), **chosen})
+    instance = encodable(f"{labels['run']}/{labels['rank']}")
+    return Resource({"service.instance.id": instance, "host.name": socket.gethostname(), **chosen})
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """A file name that is not UTF-8 would make protobuf refuse the whole batch."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -43,7 +38,7 @@ def _context(trace_id: str, span_id: str, sampled: bool = True) -> trace.SpanCon
 
 
 def is_kept(span: SpanRecord, sampler: Sampler) -> bool:
-    if span["troubled"]:
+    if span["troubled"] or (sampler is DEFAULT_ON and span["sampled"] is None):
         return True
     parent = trace.INVALID_SPAN_CONTEXT
     if span["parent_id"] and span["sampled"] is not None:
@@ -53,17 +48,21 @@ def is_kept(span: SpanRecord, sampler: Sampler) -> bool:
     return decision is Decision.RECORD_AND_SAMPLE
 
 
+def attributes_of(span: SpanRecord, labels: Mapping[str, str]) -> Attributes:
+    return {**span["attributes"], "run": labels["run"], "rank": int(labels["rank"])}
+
+
 def readable_span(span: SpanRecord, resource: Resource, labels: Mapping[str, str]) -> ReadableSpan:
-    attributes = {**span["attributes"], "run": labels["run"], "rank": int(labels["rank"])}
+    attributes = attributes_of(span, labels)
     error, link = span["error"], span["link"]
     return ReadableSpan(
         name=span["name"],
         context=_context(span["trace_id"], span["span_id"]),
         parent=_context(span["trace_id"], span["parent_id"]) if span["parent_id"] else None,
         resource=resource,
-        attributes={key: _encodable(v) if isinstance(v, str) else v for key, v in attributes.items()},
+        attributes={key: encodable(v) if isinstance(v, str) else v for key, v in attributes.items()},
         links=[trace.Link(_context(link[0], link[1]))] if link else [],
-        status=trace.Status(trace.StatusCode.ERROR, _encodable(error)) if error else trace.Status(),
+        status=trace.Status(trace.StatusCode.ERROR, encodable(error)) if error else trace.Status(),
         start_time=span["start"],
         end_time=span["end"],
         instrumentation_scope=_SCOPE,

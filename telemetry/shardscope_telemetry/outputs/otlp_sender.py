@@ -1,23 +1,34 @@
 """An official OTLP exporter on a thread of its own, where a dead collector holds up no one."""
 
-import importlib
+import importlib.util
 import logging
 import random
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from opentelemetry import context
 
 from shardscope_telemetry import events, settings
-from shardscope_telemetry.outputs import otlp_endpoint
+from shardscope_telemetry.outputs import otlp_encoder, otlp_endpoint
 
 _PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
 _EXPORTERS = {
     "TRACES": ("trace_exporter", "OTLPSpanExporter"),
     "METRICS": ("metric_exporter", "OTLPMetricExporter"),
 }
+
+
+def _own_copy(name: str) -> ModuleType:
+    """The module, loaded anew, so that changing it leaves the application's exporters alone."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"No module named {name!r}")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _exporter(signal: str) -> Any:
@@ -28,13 +39,14 @@ def _exporter(signal: str) -> Any:
         raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc, not {protocol!r}.")
     module, name = _EXPORTERS[signal]
     try:
-        loaded = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{package}.{module}")
+        loaded = _own_copy(f"opentelemetry.exporter.otlp.proto.{package}.{module}")
     except ImportError as error:
         if package != "grpc":
             raise
         raise ValueError("OTLP over gRPC needs an extra: pip install 'shardscope[grpc]'") from error
+    vars(loaded)["encode_spans"] = otlp_encoder.encode_spans
     # The exporters draw their backoff from the global generator, which would shift a seeded run's numbers.
-    for module_name, each in list(sys.modules.items()):
+    for module_name, each in [(loaded.__name__, loaded), *sys.modules.copy().items()]:
         if module_name.startswith("opentelemetry.exporter.otlp.") and vars(each).get("random") is random:
             vars(each)["random"] = random.Random()
     return getattr(loaded, name)()

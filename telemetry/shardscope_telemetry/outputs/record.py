@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_MB = 16.0  # of spans, for each rank
 MAX_POINTS = 480
 SAVE_SECONDS = 2.0
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERATION.name)
 
 
@@ -62,7 +63,7 @@ class RecordOutput(Output):
 
     def _append(self, name: str, spans: list[SpanRecord]) -> None:
         path = self._folder / f"{name}.jsonl"
-        lines = [(json.dumps(span, separators=(",", ":")) + "\n").encode() for span in reversed(spans)]
+        lines = [(_compact(span) + "\n").encode() for span in reversed(spans)]
         while lines:
             with path.open("ab") as file:
                 room = self._file_bytes - file.tell()
