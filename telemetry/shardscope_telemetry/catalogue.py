@@ -225,7 +225,7 @@ OPERATION = SpanKind(
 RETRY = SpanKind(
     "shardscope.retry",
     "A retry.",
-    "its stream or operation",
+    "its stream or operation; none for a wrong hash, which shows only after the stream has ended",
     ("dataset", "url", "reason", "attempt", "offset", "backoff", "cause"),
     counts=RETRIES,
     level="warning",

@@ -11,6 +11,7 @@ import pytest
 
 import shardscope
 from shardscope import DataLoader, StreamingDataset
+from shardscope.testing import Faults
 from tests.support import free_port, wait_until
 from tests.support.shards import batches_of, flat, number_of, write_shards
 
@@ -68,6 +69,20 @@ def test_a_job_with_a_whole_cache_starts_with_the_store_down(store, url, tmp_pat
     assert list(cached(url + pattern, tmp_path)) == ALL
     store.outage(True)
     assert list(cached(url + pattern, tmp_path, retry=quick)) == ALL
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_it_starts_with_the_issuer_down_too_but_not_when_it_is_refused_keys(store, url, tmp_path, workers):
+    assert list(cached(url, tmp_path)) == ALL
+    store.set_faults(Faults(issuer="down"))
+    before = store.counts().requests
+    dataset = cached(url, tmp_path, credentials=store.issuer)
+    assert sorted(flat(DataLoader(dataset, batch_size=4, num_workers=workers))) == ALL
+    assert store.counts().requests == before
+
+    store.set_faults(Faults(issuer="reject"))
+    with pytest.raises(shardscope.CredentialsError):
+        cached(url, tmp_path, credentials=store.issuer)
 
 
 def test_a_rank_fetches_only_its_own(url, tmp_path):

@@ -25,7 +25,7 @@ def discover_with_cache(
 ) -> Catalog:
     """`pinned` is a manifest's id: a cached copy with that id needs no second look."""
     shaping = {name: repr(value) for name, value in options.items() if name != "decode"}
-    if any(urls.kind(each) == "s3" for each in locations):
+    if on_s3 := any(urls.kind(each) == "s3" for each in locations):
         shaping["store"] = client.s3_setting
     key = CATALOG_PREFIX + stable.digest([*map(public_url, locations)], public_url(str(manifest)), shaping)
     stored = bytes(cache.read(key)[0] or b"")
@@ -39,13 +39,16 @@ def discover_with_cache(
     )
     asking = client.with_retry(brief) if stored else client
     try:
+        # What cuts a job off from its store often cuts it off from the issuer of its keys too.
+        if stored and on_s3 and client.refresher and (outage := client.refresher.outage(_OFFLINE_SECONDS)):
+            raise UnavailableError(outage)
         catalog = discover(asking, locations, manifest, options)
         if catalog.manifest is None:
             catalog = dataclasses.replace(catalog, files=described(asking, catalog.files))
     except UnavailableError as error:
         if not stored:
             raise
-        events.note("warning", "The store is not answering, so the cached listing is used.", cause=str(error))
+        events.note("warning", "The store is out of reach, so the cached listing is used.", cause=str(error))
         client.policy.reached.update(map(urls.origin, locations))  # it has answered before: wait for misses
         return Catalog.loads(stored, locations)
     if (fresh := catalog.dumps()) != stored:

@@ -79,6 +79,18 @@ class Keeper:
                 if cancelled():
                     raise CredentialsError("The read was cancelled while it waited for credentials.")
 
+    def outage(self, seconds: float) -> str | None:
+        def has_lasted() -> bool:
+            return bool(self._unavailability()) and time.time() - self._schedule.failing_since >= seconds
+
+        try:
+            self.current(has_lasted)
+        except CredentialsError:
+            if not (failure := self._unavailability()):
+                raise
+            return str(self._error(failure, time.time()))
+        return None
+
     def rejected(self, keys: Credentials, expired: bool) -> bool:
         with self._changed:
             if not self._holds(keys):
@@ -181,6 +193,10 @@ class Keeper:
     def _usable(self) -> Credentials | None:
         serving = self._serving
         return serving[0] if serving and time.time() < serving[1] else None
+
+    def _unavailability(self) -> Failure | None:
+        failure = self._schedule.failure
+        return failure if failure and failure.kind == "unavailable" else None
 
     def _holds(self, keys: Credentials) -> bool:
         held = self._estate.held

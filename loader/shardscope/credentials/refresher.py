@@ -45,6 +45,10 @@ class Refresher:
             )
         return self._fixed
 
+    def outage(self, seconds: float) -> str | None:
+        """Wait for keys. If their issuer has been unavailable for this long, say so instead."""
+        return None if self._fixed else self._keeper.get().outage(seconds)
+
     def rejected(self, keys: Credentials, expired: bool) -> bool:
         """The store refused `keys`. Returns whether to try again, with what `current()` gives next."""
         return self._fixed is None and self._keeper.get().rejected(keys, expired)
