@@ -82,3 +82,37 @@ def test_a_killed_worker_is_an_error_and_not_a_hang(dataset):
 
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(DataLoader(dataset, num_workers=1, collate_fn=collate))
+
+
+hold, held = threading.Event(), threading.Event()
+
+
+def arrive_slowly_once(samples):
+    if hold.is_set() and samples[0] == 2:
+        hold.clear()
+        held.set()
+        time.sleep(1.5)
+    return samples
+
+
+class Slow(list):
+    def __reduce__(self):
+        time.sleep(0.01)
+        return arrive_slowly_once, (list(self),)
+
+
+def test_a_message_that_outlasts_its_pass_takes_nothing_from_the_next(dataset):
+    def collate(samples):
+        time.sleep(0.01)
+        return Slow(samples)
+
+    loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True, collate_fn=collate)
+    hold.set()
+    for _ in loader:
+        assert held.wait(30)
+        break
+    seen = []
+    for batch in loader:
+        seen += batch
+        time.sleep(0.1)
+    assert seen == list(range(20))

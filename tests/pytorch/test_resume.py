@@ -160,3 +160,68 @@ def test_a_foreign_state_is_refused_by_name(tmp_path):
     ]:
         with pytest.raises(ConfigurationError, match=message):
             DataLoader(dataset, size).load_state_dict(given)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+def test_a_peek_inside_the_loop_takes_nothing_from_the_pass_or_its_state(folder, options):
+    def make():
+        return DataLoader(dataset_of(folder), batch_size=4, **options)
+
+    expected, loader, seen = batches_of(make()), make(), []
+    for step, batch in enumerate(loader):
+        seen.append(batch.tolist())
+        if step in (3, len(expected) - 1):
+            assert len(next(iter(loader))) == 4
+        if step == 6:
+            state = stored(loader)
+    assert seen == expected
+    assert batches_of(restored(make(), state)) == expected[7:]
+    assert loader.dataset.epoch == 1
+
+
+def test_a_pass_whose_order_cannot_be_picked_up_again_says_so(tmp_path):
+    dataset = dataset_of(write_shards(tmp_path, COUNTS))
+    loader = DataLoader(dataset, num_workers=2, persistent_workers=True, in_order=False)
+    with pytest.raises(ConfigurationError, match="a loader of its own"):
+        for _ in loader:
+            next(iter(loader))
+
+
+def test_another_loader_over_the_dataset_leaves_a_place_alone(folder):
+    expected = batches_of(DataLoader(dataset_of(folder), batch_size=4))
+    dataset = dataset_of(folder)
+    loader, validation = DataLoader(dataset, batch_size=4), DataLoader(dataset, batch_size=50)
+    list(itertools.islice(loader, 3))
+    list(validation)
+    restored(loader, stored(loader))
+    list(validation)
+    assert batches_of(loader) == expected[3:]
+    assert dataset.epoch == 1
+
+
+def test_an_epoch_chosen_inside_the_loop_is_the_next_and_the_state_stays_true(folder):
+    loader = DataLoader(dataset_of(folder), batch_size=4)
+    for step, _ in enumerate(loader):
+        assert (stored(loader)["epoch"], stored(loader)["batches"]) == (0, step + 1)
+        if step == 2:
+            loader.set_epoch(7)
+    assert (stored(loader)["epoch"], stored(loader)["batches"]) == (7, 0)
+
+
+def test_a_failed_pass_does_not_look_like_a_finished_one(folder):
+    failures = [OSError("once")]
+
+    def collate(samples):
+        if 30 in samples and failures:
+            raise failures.pop()
+        return samples
+
+    loader, seen = DataLoader(dataset_of(folder), batch_size=4, collate_fn=collate), []
+    batches = iter(loader)
+    with pytest.raises(OSError, match="once"):
+        seen.extend(batches)
+    with pytest.raises(shardscope.ShardscopeError, match=r"ended with OSError.*load_state_dict"):
+        next(batches)
+    assert sorted(flat([*seen, *restored(loader, stored(loader))])) == ALL

@@ -223,6 +223,12 @@ class StreamingDataset(IterableDataset[Any]):
         self._pass = None
         self._restored = None
 
+    def _advance_to(self, epoch: int) -> None:
+        """A loader's own move, which unlike the user's choice does not overrule other loaders' places."""
+        choices = self._epoch_choices
+        self.set_epoch(epoch)
+        self._epoch_choices = choices
+
     def _use(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._layout(1, self._batch_size or 1)

@@ -47,6 +47,11 @@ class Inbox:
             fcntl.fcntl(results._reader.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
         return cls(iterator, items) if iterator._data_queue is results and not iterator._timeout else None
 
+    @property
+    def still_receiving(self) -> bool:
+        """After `close`: whether the thread is in the middle of a message that takes long."""
+        return self._thread.is_alive()
+
     def __iter__(self) -> Self:
         return self
 

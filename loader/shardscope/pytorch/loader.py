@@ -2,35 +2,42 @@
 
 import contextlib
 import dataclasses
-import itertools
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch.utils.data
 
-from shardscope.errors import ConfigurationError
-from shardscope.formats.numbered import unchanged
+from shardscope.errors import ConfigurationError, ShardscopeError
 from shardscope.plan.receipt import Receipt
 from shardscope.plan.state import Progress
 from shardscope.pytorch import frameworks, receipts
-from shardscope.pytorch.batches import Batches, Delivery, Orders
 from shardscope.pytorch.dataset import StreamingDataset
-from shardscope.pytorch.inbox import Inbox
+from shardscope.pytorch.workers import Workers
 from shardscope_telemetry import trainer, watched
 
-_PASSED_ON = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory_device",
-    "in_order",
-)
+
+class _Pass(Iterator[Any]):
+    """Unlike a bare generator, it does not pretend after an error that the epoch is over."""
+
+    def __init__(self, batches: Generator[Any, None, None]) -> None:
+        self._batches = batches
+        self._failure: str | None = None
+        self.close = batches.close
+
+    def __next__(self) -> Any:
+        if self._failure:
+            raise ShardscopeError(
+                f"This pass ended with {self._failure}, short of the epoch's end. To go on from there, call "
+                'loader.load_state_dict(loader.state_dict()) and loop again. on_error="skip" leaves out '
+                "bad samples."
+            )
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self._failure = type(error).__name__
+            raise
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -53,8 +60,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._resuming = False
         self._epoch_choices = 0  # the dataset's count, when this loader last looked
         self._last_pass: receipts.PassRecord | None = None
-        self._inner: torch.utils.data.DataLoader[Any] | None = None
-        self._inbox: Inbox | None = None
+        self._last_to_deliver: receipts.PassRecord | None = None
+        self._workers = Workers()
         self._holds_a_batch: Callable[[], bool] | None = None  # asks Lightning
         self._before_last_batch: Progress | None = None
         self._accelerated: frameworks.Accelerated | None = None
@@ -71,7 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._holds_a_batch = frameworks.lightning_prefetch()
         if not self._resuming and (epoch := frameworks.lightning_epoch()) is not None:
             self._stream.set_epoch(epoch)
-        return self._pass(self._begin_pass())
+        return _Pass(self._pass(self._begin_pass()))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded state is kept if it is of this epoch."""
@@ -98,7 +105,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         fresh = self._fresh_progress()
         progress.moved_to(fresh.layout, fresh.rank)  # refuses now what could not be resumed later
         self._stream.set_epoch(progress.epoch)
-        self._progress, self._resuming, self._last_pass = progress, True, None
+        self._progress, self._resuming, self._epoch_choices = progress, True, self._stream._epoch_choices
+        self._last_pass = self._last_to_deliver = None
 
     def receipt(self) -> Receipt:
         """What the trainer has received in the latest pass, whether or not that has ended."""
@@ -108,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._last_pass.receipt()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_inner": None, "_inbox": None, "_iterator": None, "_holds_a_batch": None}
+        return {**vars(self), "_workers": Workers(), "_iterator": None, "_holds_a_batch": None}
 
     @property
     def sampler(self) -> Any:
@@ -165,14 +173,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _restored_progress(self) -> Progress | None:
         """A loaded state that has not been run yet. It outlives a `set_epoch` to its own epoch."""
-        if not (self._resuming and self._progress and self._progress.epoch == self._stream.epoch):
+        if not (self._resuming and self._progress):
+            return None
+        if self._epoch_choices != self._stream._epoch_choices and self._progress.epoch != self._stream.epoch:
             return None
         fresh = self._fresh_progress()
         return self._progress.moved_to(fresh.layout, fresh.rank)
 
     def _current_progress(self) -> Progress | None:
         overruled = self._resuming or self._epoch_choices != self._stream._epoch_choices
-        return None if overruled else self._progress
+        return None if overruled or (self._last_pass and self._last_pass.ended) else self._progress
 
     def _batches_left_after_a_move(self) -> int | None:
         """None unless a loaded state was begun under other ranks, workers or batch size."""
@@ -190,18 +200,27 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._resuming = progress is not None
         if progress is None:
             if self._current_progress() and self._last_pass and self._last_pass.delivered_all():
-                dataset.set_epoch(dataset.epoch + 1)  # the trainer stopped asking after exactly len(self)
+                self._last_pass.end_epoch(dataset)  # the trainer stopped asking after exactly len(self)
             progress = self._fresh_progress()
-        self._progress, self._epoch_choices = progress, dataset._epoch_choices
-        self._last_pass = receipts.PassRecord(dataset, progress, dataset._placement()[0])
-        return self._last_pass
+        elif progress.epoch != dataset.epoch:
+            dataset._advance_to(progress.epoch)  # another loader over it has finished an epoch meanwhile
+        record = receipts.PassRecord(dataset, progress, dataset._placement()[0])
+        self._follow(record)
+        return record
 
-    def _pass(self, record: receipts.PassRecord) -> Iterator[Any]:
+    def _follow(self, record: receipts.PassRecord) -> None:
+        """Make this the pass that the state and the receipt are of."""
+        self._last_pass, self._progress = record, record.progress
+        self._epoch_choices = self.dataset._epoch_choices  # type: ignore[attr-defined]
+
+    def _pass(self, record: receipts.PassRecord) -> Generator[Any, None, None]:
         # Restored at an epoch's last batch, Lightning calls iter() and only then moves to the next epoch.
         dataset = self._stream
         if record.progress.epoch != dataset.epoch:
             record = self._begin_pass()
-        self._resuming, self._epoch_choices = False, dataset._epoch_choices
+        self._resuming = False
+        self._follow(record)
+        record.epoch_choices = dataset._epoch_choices
         batches = trainer.timed_pass(
             self._batches(record), dataset.name, record.progress.epoch, record.delivered_all
         )
@@ -212,8 +231,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _batches(self, record: receipts.PassRecord) -> Iterator[Any]:
         progress = record.progress
-        with self._deliveries(record) as deliveries:
+        with contextlib.closing(self._workers.deliveries(self, progress, record.rank)) as deliveries:
             for batch, samples, skipped, worker, cursor in record.within_lease(deliveries):
+                if not self._resuming:
+                    self._follow(record)
+                    self._last_to_deliver = record
                 if self._holds_a_batch:
                     self._before_last_batch = dataclasses.replace(progress, cursors=dict(progress.cursors))
                 progress.batches += 1
@@ -225,41 +247,20 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 record.samples += samples
                 if samples:
                     yield batch
-        if self._current_progress() is progress and not record.expired:
-            self._stream.set_epoch(progress.epoch + 1)
-
-    @contextlib.contextmanager
-    def _deliveries(self, record: receipts.PassRecord) -> Iterator[Iterator[Delivery]]:
-        if self._inbox and self.persistent_workers:
-            self._inbox.close()  # of a pass that was left open
-        inner = self._make_inner() if self._inner is None else self._inner
-        assert isinstance(inner.dataset, Batches)
-        inner.dataset.post(Orders(record.progress, record.rank, time.time()))
-        messages = iter(inner)
-        lists = inner.dataset.unpack(messages, record.progress, getattr(self, "in_order", True))
-        inbox = self._inbox = Inbox.around(messages, lists)
-        try:
-            yield itertools.chain.from_iterable(inbox or lists)
-        finally:
-            if inbox:
-                inbox.close()
-            if self.num_workers and not self.persistent_workers:
-                # Now, rather than whenever the garbage collector gets past a traceback.
-                messages._shutdown_workers()  # type: ignore[attr-defined]
-
-    def _make_inner(self) -> torch.utils.data.DataLoader[Any]:
-        batches = Batches(self._stream, self.collate_fn, self.batch_size is not None, self.num_workers)
-        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
-        inner = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=unchanged, **options)
-        self._inner = inner if self.persistent_workers else None
-        return inner
+        if self._resuming:
+            return
+        if record.expired:
+            self._follow(self._last_to_deliver or record)  # an empty pass must not hide what was received
+        else:
+            self._follow(record)
+            record.end_epoch(self._stream)
 
     def _plain_pass(self) -> Iterator[Any]:
         def batches() -> Iterator[Any]:
             yield from super(DataLoader, self).__iter__()
             self._passes += 1
             if isinstance(self.dataset, StreamingDataset):
-                self.dataset.set_epoch(self.dataset.epoch + 1)
+                self.dataset._advance_to(self.dataset.epoch + 1)
 
         name = (
             self.dataset.name if isinstance(self.dataset, StreamingDataset) else type(self.dataset).__name__

@@ -18,7 +18,8 @@ class PassRecord:
     def __init__(self, dataset: StreamingDataset, progress: Progress, rank: int) -> None:
         self.progress = progress
         self.rank = rank
-        self.expired = False
+        self.expired = self.ended = False
+        self.epoch_choices = dataset._epoch_choices
         self.samples = 0
         self._recipe = recipe = dataset._recipe
         self._lease = dataset._lease
@@ -27,6 +28,12 @@ class PassRecord:
 
     def delivered_all(self) -> bool:
         return self._batches is not None and self.progress.batches >= self._batches
+
+    def end_epoch(self, dataset: StreamingDataset) -> None:
+        """Move on to the next, unless the user has chosen one since this pass began."""
+        self.ended = True
+        if self.epoch_choices == dataset._epoch_choices:
+            dataset._advance_to(self.progress.epoch + 1)
 
     @property
     def outcome(self) -> str:
