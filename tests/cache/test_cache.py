@@ -11,7 +11,7 @@ import pytest
 
 import shardscope
 from shardscope import DataLoader, StreamingDataset
-from shardscope.testing import Faults
+from shardscope.testing import Faults, tar_bytes
 from tests.support import free_port, wait_until
 from tests.support.shards import batches_of, flat, number_of, write_shards
 
@@ -209,3 +209,24 @@ def test_one_stores_listing_never_stands_in_for_anothers(url, tmp_path):
         cached(
             url, tmp_path, endpoint_url=f"http://127.0.0.1:{free_port()}", retry=shardscope.Retry(attempts=1)
         )
+
+
+@pytest.mark.parametrize("name", ["0.tar", "0.jsonl"])
+def test_a_bad_download_without_a_manifest_does_not_stay_in_the_cache(store, tmp_path, name):
+    url = f"s3://bucket/unchecked/{name}"
+    tar = tar_bytes({"__key__": f"{n}", "bin": bytes(1000)} for n in range(10))
+    store.put(url, tar if name == "0.tar" else b"[]\n" * 1000)
+    store.script(url, "corrupt", after=1541)
+    with pytest.raises(shardscope.CorruptDataError):
+        list(StreamingDataset(url, cache_dir=tmp_path))
+    assert list(StreamingDataset(url, cache_dir=tmp_path)) == list(StreamingDataset(url))
+
+
+def test_a_shard_that_really_is_damaged_is_fetched_twice_and_no_more(store, tmp_path):
+    store.put("s3://bucket/damaged/0.jsonl", b"[]\n" * 100 + b"[\n")
+    fetched = []
+    for _ in range(3):
+        before = shardscope.stats()
+        assert len(list(StreamingDataset("s3://bucket/damaged/", cache_dir=tmp_path, on_error="skip"))) == 100
+        fetched.append((shardscope.stats() - before).bytes_read)
+    assert fetched[0] >= fetched[1] >= 302 > fetched[2]

@@ -118,6 +118,11 @@ class CacheAccess(Cache):
                 held.remove(key)  # another process may have stored it meanwhile
                 os.rename(file.name, self._path(key))
 
+    def remove(self, keys: Iterable[str]) -> None:
+        with self._disk_failures_warned(), space.locked(self._entries) as held:
+            for key in keys:
+                held.remove(key)
+
     def _discard(self, partial: str) -> None:
         if os.path.exists(os.path.join(self._entries, partial)):
             with space.locked(self._entries) as held:

@@ -51,6 +51,7 @@ class Source:
         self.client = client
         self.name = client.policy.dataset
         self._cache = cache
+        self._doubted = set[str]()
         try:
             if cache:
                 catalog = discover_with_cache(client, locations, manifest, options, cache, pinned)
@@ -95,6 +96,18 @@ class Source:
         if file.version is None:  # nothing would show that the entry had gone stale
             return download()[0]
         return self._through_cache(_range_key(file, start, end), file, start, download, lambda data: True)[0]
+
+    def doubt(self, url: str) -> None:
+        """A shard seems damaged. Without hashes a bad download may be why, so have it fetched once more."""
+        if self._cache is None or self.manifest or url in self._doubted:
+            return
+        self._doubted.add(url)
+        for file in (file for file in self.files if public_url(file.url) == url):
+            # The mark keeps a shard that really is damaged from being fetched in every epoch.
+            mark, size, step = f"doubted-{_range_key(file, 0, 0)}", file.size or 0, self._scan_range
+            if not self._cache.has(mark):
+                self._cache.remove(_range_key(file, at, min(at + step, size)) for at in range(0, size, step))
+                self._cache.write(mark, [])
 
     def locate(self, number: int) -> tuple[ObjectInfo, Shard, Microshard]:
         shard = self.indexed.shard_number(number)

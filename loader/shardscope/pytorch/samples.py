@@ -114,6 +114,8 @@ class SampleMaker:
                             f"{error}. It has {list(record)}; do its other members lie apart in the tar?"
                         )
                     error.__cause__ = cause
+                    if kind is CorruptDataError:
+                        self._ingredient.source.doubt(url)
                     sample = self._failed(error)
             results.append(sample)
         return results

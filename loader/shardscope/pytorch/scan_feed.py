@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from shardscope.catalog.source import Source
-from shardscope.formats.base import RUN_BYTES, Position, Run, ScannedFormat
+from shardscope.formats.base import RUN_BYTES, Damaged, Position, Run, ScannedFormat
 from shardscope.plan import stable
 from shardscope.plan.sequence import RECORD_OVERHEAD
 from shardscope.pytorch.windows import Feed, OpenWindow
@@ -118,6 +118,8 @@ class _Lane:
             size, self._position = run.end.offset - self._position.offset, run.end
             if run.records:
                 self.gave_records = True
+                if Damaged in map(type, run.records):
+                    self._source.doubt(url)
                 if getattr(run.records[-1], "ends_shard", False):
                     self._next_shard()
                 return run.records, size
