@@ -1,5 +1,6 @@
 """Leases and receipts, for federated, elastic and preemptible training."""
 
+import re
 from typing import Unpack
 
 from shardscope.catalog.discovery import ManifestChoice
@@ -29,6 +30,8 @@ __all__ = [
     "save",
     "view",
 ]
+
+_A_LEASE = re.compile(rb'"shardscope"\s*:\s*"lease"')
 
 
 def view(
@@ -65,7 +68,7 @@ def load_receipts(location: urls.Location, **options: Unpack[Options]) -> list[R
         if text is None:
             raise NotFoundError(f"{public_url(each)} does not exist. Check the name.")
         try:
-            if is_file or b'"shardscope": "lease"' not in text[:100]:
+            if is_file or not _A_LEASE.search(text):
                 receipts.append(Receipt.from_json(bytes(text)))
         except ShardscopeError as error:
             raise type(error)(f"{public_url(each)}: {error}") from None

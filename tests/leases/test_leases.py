@@ -202,3 +202,45 @@ def test_a_cached_lease_outlives_a_new_upload_of_the_same_data(store, tmp_path):
     seen = flat(batches_of(loader_of(url, first, cache_dir=tmp_path)))
     write_shards(store, [10, 10])
     assert sorted(seen + flat(batches_of(loader_of(url, second, cache_dir=tmp_path)))) == list(range(20))
+
+
+def test_passes_after_the_expiry_leave_the_receipt_and_the_state(folder, view):
+    lease = lease_of(view, LeasePlanner(duration_seconds=2), budget=100)
+    loader, received = loader_of(folder, lease), 0
+    for _ in range(3):
+        for batch in loader:
+            received += len(batch)
+            time.sleep(max(lease.expires_at - time.time(), 0) + 0.01)
+    assert (loader.receipt().samples, loader.receipt().outcome) == (received, "expired") == (4, "expired")
+    assert loader.state_dict()["batches"] == 1
+
+
+@pytest.mark.parametrize(
+    ("top", "portion"), [({"samples": None}, {}), ({}, {"mask": "abc"}), ({}, {"number": 0.0})], ids=str
+)
+def test_a_damaged_receipt_is_named_as_such(folder, view, top, portion):
+    loader = loader_of(folder, lease_of(view))
+    next(iter(loader))
+    document = json.loads(loader.receipt().to_json()) | top
+    document["microshards"][0] |= portion
+    with pytest.raises(shardscope.CorruptDataError, match="receipt is damaged"):
+        Receipt.from_json(json.dumps(document))
+
+
+def test_an_audit_passes_over_any_lease_but_not_over_a_mistyped_folder(folder, view, tmp_path):
+    lease = lease_of(view, budget=100)
+    list(loader := loader_of(folder, lease))
+    leases.save(loader.receipt(), tmp_path / "receipt.json")
+    rewritten = json.dumps(json.loads(lease.to_json()), separators=(",", ":"), sort_keys=True)
+    (tmp_path / "lease.json").write_text(rewritten)
+    assert run_cli("audit", folder, tmp_path).status == 0
+    mistyped = run_cli("audit", folder, tmp_path, tmp_path / "peer-2")
+    assert mistyped.status and "peer-2" in mistyped.stderr
+
+
+def test_the_planner_says_what_it_takes_for_a_view_and_for_portions(folder, view):
+    with pytest.raises(ConfigurationError, match=r"dataset\.view"):
+        lease_of(StreamingDataset(folder))
+    for only in ([view.microshards[0].id], view.microshards[0]):
+        with pytest.raises(ConfigurationError, match="only= takes portions"):
+            lease_of(view, only=only)

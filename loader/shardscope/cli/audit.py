@@ -7,6 +7,7 @@ import typer
 
 from shardscope.cli import common
 from shardscope.errors import NotFoundError
+from shardscope_telemetry.redact import public_url
 
 _EXAMPLES = 10
 
@@ -27,11 +28,16 @@ def audit(
     from shardscope import leases
 
     options = common.store_options(endpoint_url, anonymous, requester_pays)
-    found = [
-        r for each in receipts for r in leases.load_receipts(each, **options) if epoch in (None, r.epoch)
-    ]
+    found = []
+    for place in receipts:
+        there = leases.load_receipts(place, **options)
+        if not there:  # a mistyped folder could hide repeats
+            raise NotFoundError(
+                f"No receipts were found at {public_url(place)}. Name .json files, or a folder of them."
+            )
+        found += [each for each in there if epoch in (None, each.epoch)]
     if not found:
-        raise NotFoundError("No receipts were found. Name .json files, or a folder that holds them.")
+        raise NotFoundError(f"No receipts were found for epoch {epoch}.")
     view = leases.view(url, manifest=manifest, sequence_length=sequence_length, dtype=dtype, **options)
     result = leases.audit(view, found)
     lines = [f"{result.receipts:,} receipts cover {result.covered:,} of {result.samples:,} samples."]

@@ -19,7 +19,7 @@ from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.plan import stable, versions
 from shardscope.plan.manifest import Manifest
 from shardscope.plan.stable import Indices
-from shardscope.plan.view import Portion, View, first_unknown, indices_of, portion_of
+from shardscope.plan.view import Portion, View, first_unknown, indices_of, manifest_of, portion_of
 
 _ROUNDING = 1e-9  # so that a budget of exactly n microshards buys n
 
@@ -53,8 +53,8 @@ class Lease:
     def from_json(cls, text: str | bytes) -> "Lease":
         with versions.parsing(text, "lease", 1) as fields:
             del fields["id"]
-            fields["microshards"] = tuple(Portion(**each) for each in fields["microshards"])
-            return cls(**fields)
+            fields["microshards"] = tuple(Portion._stored(each) for each in fields["microshards"])
+            return versions.typed(cls(**fields))
 
 
 def selection_of(lease: Lease, manifest: Manifest, view: str) -> dict[int, range | Indices]:
@@ -120,8 +120,7 @@ class LeasePlanner:
         """
         window, issued = checks.whole_number("window", window), _seconds(now)
         budgets = _budgets(peer, budget, peers)
-        manifest = view._manifest
-        pool = None if only is None else sorted(set(only), key=lambda each: (each.number, each.mask or ""))
+        manifest, pool = manifest_of(view), None if only is None else _pool(only)
         if not (manifest if pool is None else pool):
             raise ConfigurationError("There are no microshards to lease.")
         if pool and (unknown := first_unknown(manifest, pool)):
@@ -195,6 +194,15 @@ class _Walk:
             shares[peer] = self._order[at : at + count]
             at += count
         return shares, lap * size + at
+
+
+def _pool(only: Iterable[Portion]) -> list[Portion]:
+    portions = list(only) if isinstance(only, Iterable) else [only]
+    if not isinstance(only, Iterable) or not all(isinstance(each, Portion) for each in portions):
+        raise ConfigurationError(
+            "only= takes portions, such as receipt.remaining, audit.missed or some of view.microshards."
+        )
+    return sorted(set(portions), key=lambda each: (each.number, each.mask or ""))
 
 
 def _budgets(peer: str, budget: float | None, peers: Mapping[str, float] | None) -> dict[str, float]:

@@ -13,7 +13,7 @@ from shardscope.plan import versions
 from shardscope.plan.manifest import Manifest
 from shardscope.plan.sequence import Piece
 from shardscope.plan.stable import Indices
-from shardscope.plan.view import Portion, View, first_unknown, indices_of, portion_of
+from shardscope.plan.view import Portion, View, first_unknown, indices_of, manifest_of, portion_of
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Receipt:
     def from_json(cls, text: str | bytes) -> "Receipt":
         with versions.parsing(text, "receipt", 1) as fields:
             for name in ("microshards", "remaining"):
-                fields[name] = tuple(Portion(**each) for each in fields[name])
-            return cls(**fields)
+                fields[name] = tuple(Portion._stored(each) for each in fields[name])
+            return versions.typed(cls(**fields))
 
 
 def portions_of(manifest: Manifest, pieces: Iterable[Piece]) -> tuple[Portion, ...]:
@@ -83,7 +83,7 @@ class Audit:
 
 def audit(view: View, receipts: Iterable[Receipt]) -> Audit:
     """Set receipts against the manifest. They must all be of one view."""
-    manifest = view._manifest
+    manifest = manifest_of(view)
     latest = {each.reader: each for each in sorted(receipts, key=lambda each: each.samples + each.skipped)}
     portions = [portion for receipt in latest.values() for portion in receipt.microshards]
     if unknown := first_unknown(manifest, portions):

@@ -1,11 +1,15 @@
 """The header that every stored JSON format starts with."""
 
 import contextlib
+import dataclasses
 import json
+import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from shardscope.errors import ConfigurationError, CorruptDataError
+
+T = TypeVar("T")
 
 
 def header(kind: str, version: int) -> dict[str, Any]:
@@ -32,3 +36,12 @@ def parsing(text: str | bytes, kind: str, newest: int) -> Iterator[dict[str, Any
         yield {name: value for name, value in fields.items() if name not in ("shardscope", "version")}
     except (ValueError, LookupError, TypeError) as error:
         raise CorruptDataError(f"This {kind} is damaged: {error}.") from None
+
+
+def typed(document: T) -> T:
+    """A dataclass just read from JSON, if its plain fields are of the types that it declares."""
+    for field in dataclasses.fields(typing.cast(Any, document)):
+        value, wanted = getattr(document, field.name), int | float if field.type is float else field.type
+        if typing.get_origin(wanted) is not tuple and not isinstance(value, typing.cast(type, wanted)):
+            raise TypeError(f"{field.name} cannot be {value!r}")
+    return document

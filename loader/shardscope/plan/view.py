@@ -3,10 +3,12 @@
 import base64
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from shardscope.errors import ConfigurationError
+from shardscope.plan import versions
 from shardscope.plan.manifest import Manifest, view_id
 from shardscope.plan.stable import Indices
 
@@ -22,6 +24,12 @@ class Portion:
     tokens: int
     mask: str | None = None  # a bit for each sample, in base 64; None for all of them
 
+    @classmethod
+    def _stored(cls, fields: dict[str, Any]) -> "Portion":
+        portion = versions.typed(cls(**fields))
+        base64.b64decode(portion.mask or "", validate=True)
+        return portion
+
 
 class View:
     """A manifest, with hashes of whatever else decides what its samples become."""
@@ -36,6 +44,14 @@ class View:
     @property
     def microshards(self) -> list[Portion]:
         return [portion_of(self._manifest, number) for number in range(len(self._manifest))]
+
+
+def manifest_of(view: View) -> Manifest:
+    if not isinstance(view, View):
+        raise ConfigurationError(
+            f"view must come from leases.view(url) or dataset.view, not be a {type(view).__name__}."
+        )
+    return view._manifest
 
 
 def portion_of(manifest: Manifest, number: int, indices: range | Indices | None = None) -> Portion:
