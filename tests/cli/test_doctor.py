@@ -82,3 +82,17 @@ def test_it_finds_whatever_a_dataset_would(store):
     shardscope.index(write_shards(store, [1, 1, 1]))
     for url in (f"{PREFIX}00", f"{store.endpoint}/bucket/train/"):
         assert doctor(url)["listing"]["detail"].startswith("3 objects")
+
+
+def test_a_folder_without_shards_is_a_warning_and_a_gap_in_a_pattern_a_failure(shards):
+    shards.put("s3://bucket/pictures/cat.png", b"x")
+    found = doctor("s3://bucket/pictures/")["listing"]
+    assert found["status"] == "warn" and "shardscope pack" in found["fix"]
+    found = doctor(f"{PREFIX}{{0..2}}.tar")["listing"]
+    assert found["status"] == "fail" and "2.tar" in found["detail"]
+
+
+def test_refused_keys_come_with_a_fix(shards):
+    shards.script(f"{PREFIX}0.tar", *[403] * 20)
+    failed = [each for each in doctor(f"{PREFIX}0.tar").values() if each["status"] == "fail"]
+    assert "Use keys that may" in failed[0]["fix"]

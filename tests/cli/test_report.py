@@ -109,3 +109,16 @@ def test_a_missing_record_an_unknown_run_and_a_newer_version_each_say_what_to_do
     totals.write_text(json.dumps(json.loads(totals.read_text()) | {"version": 2}))
     newer = report(golden)
     assert newer.returncode == 2 and "version 2" in newer.stderr and "Upgrade" in newer.stderr
+
+
+def test_two_launches_under_one_name_are_two_runs(tmp_path):
+    for ranks in ((0, 1), (1, 0)):
+        for rank in ranks:
+            job("stream()", env={"SHARDSCOPE_RECORD": tmp_path, "SHARDSCOPE_RUN": "same", "RANK": rank})
+    for arguments, other in (([], "same~1"), (["--run", "same~1"], "same")):
+        result = json.loads(report(tmp_path, "--json", "--trace", tmp_path / "trace", *arguments).stdout)
+        assert result["ranks"] == [0, 1] and result["remarks"][0].endswith(f"--run: {other}.")
+        assert (
+            sum(each["ph"] == "X" for each in json.loads((tmp_path / "trace").read_text())["traceEvents"])
+            == 2
+        )

@@ -58,7 +58,8 @@ def test_top_measures_each_rank_and_names_the_slowest(urls):
 
 def test_a_rank_stuck_on_one_batch_shows_as_waiting():
     with rank(0, 600, 0) as url:
-        (row,) = json.loads(top(url, "--json", "--interval", 0.3).stdout)["ranks"]
+        (row,) = json.loads(top(url, "--json", "--interval", 1.1).stdout)["ranks"]
+    assert row["bottleneck"] == "unknown"
     assert row["waiting_share"] == 1 and row["current_wait_seconds"] >= 0.3
 
 

@@ -12,8 +12,10 @@ from typing import Literal
 
 from shardscope import errors
 from shardscope.catalog import listing
+from shardscope.catalog.detect import detect
 from shardscope.catalog.discovery import discover
 from shardscope.credentials import Refresh, Refresher
+from shardscope.plan.manifest import MANIFEST_NAME
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.buffers import new_buffer
@@ -28,6 +30,7 @@ SLOW_MBPS = 25.0
 SHORT_KEY_LIFE_SECONDS = 600
 _MEASURE_SECONDS = 3.0
 _RANGE_BYTES = 16 * MIB
+_NAMES_TRIED = 100  # of a pattern's
 
 # Someone is watching, so an answer in seconds is worth more than riding out an outage.
 _IMPATIENT: Options = {
@@ -72,7 +75,8 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
         check = "throughput"
         yield _throughput(client, objects, ranged=ranges.status == "ok")
     except errors.ShardscopeError as error:
-        yield Finding(check, "fail", str(error), _FIXES.get(type(error), ""))
+        fix = next((fix for kind, fix in _FIXES.items() if isinstance(error, kind)), "")
+        yield Finding(check, "fail", str(error), fix)
         return
     if (spent := stats() - before).retries:
         detail = f"{spent.retries} of {spent.attempts} requests failed and were made again."
@@ -99,8 +103,12 @@ def _listing(client: Client, url: str) -> tuple[list[ObjectInfo], Finding]:
     began = time.monotonic()
     names = listing.expand(url)
     first, note = names[0], f" (the first of the pattern's {len(names):,})" * (len(names) > 1)
+    selection = listing.select(client, [first])[0]
+    with ThreadPoolExecutor(client.read_ahead.connections) as threads:  # a missing one raises
+        tried = {*names[:: -(-len(names) // _NAMES_TRIED)], names[-1]} - {first}
+        list(threads.map(lambda name: listing.select(client, [name]), sorted(tried)))
     # Over HTTP, only its manifest or index says what a folder holds.
-    objects = listing.select(client, [first])[0].files or discover(client, [first], None, {}).files
+    objects = selection.files or discover(client, [first], None, {}).files
     objects = [info for info in objects if info.size != 0]
     if not objects:
         detail = f"There is no object with any bytes at {public_url(first)}."
@@ -108,9 +116,21 @@ def _listing(client: Client, url: str) -> tuple[list[ObjectInfo], Finding]:
     total = sum(info.size or 0 for info in objects)
     detail = f"{len(objects):,} object{'s' * (len(objects) > 1)}{note}, {size(total)}"
     detail += f", found in {duration(time.monotonic() - began)}."
+    if lack := _lack_of_shards(client, selection):
+        return objects, Finding("listing", "warn", detail, lack)
     if len(objects) >= 1000 and total / len(objects) < MIB:
         return objects, Finding("listing", "warn", detail, "Pack small files into shards: shardscope pack.")
     return objects, Finding("listing", "ok", detail)
+
+
+def _lack_of_shards(client: Client, selection: listing.Selection) -> str:
+    """Only a warning, since `open()` and object trees read any file."""
+    if selection.files and not any(urls.base_name(file.url) == MANIFEST_NAME for file in selection.files):
+        try:
+            detect(client, selection, None)
+        except (errors.NotFoundError, errors.ConfigurationError) as error:
+            return str(error)
+    return ""
 
 
 def _ranges(client: Client, info: ObjectInfo) -> Finding:

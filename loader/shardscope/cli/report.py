@@ -1,6 +1,7 @@
 """`shardscope report`: a run record as one HTML page."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,8 @@ from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundErro
 
 if TYPE_CHECKING:
     from shardscope_telemetry.record import RankRecord
+
+_LAUNCH_SECONDS = 60.0  # ranks of one launch may start this far apart, or their clocks differ
 
 
 def report(
@@ -67,14 +70,30 @@ def read_run(folder: Path, run: str | None) -> tuple[list["RankRecord"], list[st
             f"There is no run record in {folder}. "
             "Keep one with shardscope.observe(record=DIR) or SHARDSCOPE_RECORD."
         )
-    runs = list(dict.fromkeys(each.run for each in sorted(records, key=lambda each: -each.updated)))
+    runs = _launches(records)
     if run is not None and run not in runs:
         raise NotFoundError(f"{folder} has no run named {run!r}. It has: {', '.join(runs)}.")
-    chosen = runs[0] if run is None else run
+    chosen = next(iter(runs)) if run is None else run
     if others := [name for name in runs if name != chosen]:
         remarks.append(f"This is run {chosen}. Choose another with --run: {', '.join(others)}.")
-    own = [each for each in records if each.run == chosen]
-    return sorted(own, key=lambda each: (each.rank, each.started)), remarks
+    return sorted(runs[chosen], key=lambda each: (each.rank, each.started)), remarks
+
+
+def _launches(records: list["RankRecord"]) -> dict[str, list["RankRecord"]]:
+    """The latest first. Earlier launches under one name are NAME~1, NAME~2 and so on."""
+    launches: dict[str, list[RankRecord]] = {}
+    earlier = Counter[str]()
+    for each in sorted(records, key=lambda each: -each.updated):
+        later = launches.get(_launch_name(each.run, earlier[each.run]), [])
+        replaced = any(other.rank == each.rank and each.updated <= other.started for other in later)
+        if replaced or (later and each.updated + _LAUNCH_SECONDS < min(other.started for other in later)):
+            earlier[each.run] += 1
+        launches.setdefault(_launch_name(each.run, earlier[each.run]), []).append(each)
+    return launches
+
+
+def _launch_name(run: str, back: int) -> str:
+    return f"{run}~{back}" if back else run
 
 
 def _write(path: Path, text: str) -> None:

@@ -15,6 +15,7 @@ from shardscope.errors import ConfigurationError
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.diagnosis import NOTICEABLE_SHARE, judge
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.receiver import WINDOW_SECONDS
 from shardscope_telemetry.redact import printable, public_url
 from shardscope_telemetry.report.markup import duration
 from shardscope_telemetry.scrape import ledgers_in
@@ -61,6 +62,9 @@ def _row(run: str, rank: str, now: Ledger, before: Ledger, seconds: float) -> Ro
     # A wait is counted when it ends, so a rank that is stuck would otherwise seem not to wait at all.
     waited = max(0.0, recent.wait_seconds + current_wait - before.total(catalogue.TRAINER_WAITING))
     timed = waited + recent.step_seconds
+    bottleneck = judge(interval).bottleneck
+    if bottleneck == "none" and current_wait >= WINDOW_SECONDS and waited >= NOTICEABLE_SHARE * timed:
+        bottleneck = "unknown"  # a wait's cause is known when it ends
     expiry = now.total(catalogue.CREDENTIAL_EXPIRY)
     return Row(
         run=run,
@@ -68,7 +72,7 @@ def _row(run: str, rank: str, now: Ledger, before: Ledger, seconds: float) -> Ro
         MBps=(recent.bytes_read + recent.cache_bytes_read) / 1e6 / seconds if seconds else None,
         samples_per_second=recent.samples / seconds if seconds else None,
         waiting_share=waited / timed if timed else None,
-        bottleneck=judge(interval).bottleneck,
+        bottleneck=bottleneck,
         current_wait_seconds=current_wait,
         retries=total.retries,
         reconnects=total.watchdog_reconnects,
