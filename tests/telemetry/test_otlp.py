@@ -177,3 +177,17 @@ def test_a_value_that_cannot_be_shown_costs_its_span_and_nothing_else(collector)
         """
     assert told(job(code, env=collector.env)) == 1
     assert len(collector.spans) == 1
+
+
+def test_a_bad_setting_is_named_stops_only_its_signal_and_shows_no_token(collector):
+    bad = {"OTEL_EXPORTER_OTLP_METRICS_PROTOCOL": "smoke", "OTEL_EXPORTER_OTLP_HEADERS": "Bearer planted"}
+    result = job("stream()", env=collector.env | bad)
+    assert len(collector.spans) == 1 and not collector.points
+    assert "OTEL_EXPORTER_OTLP_METRICS_PROTOCOL must be" in result.stderr
+    assert "An OTLP header is left out" in result.stderr and "planted" not in result.stderr
+
+
+@pytest.mark.parametrize(("attributes", "instance"), [("", "r1/0"), ("service.instance.id=mine", "mine")])
+def test_the_instance_is_the_run_and_rank_unless_it_is_chosen(collector, attributes, instance):
+    job("stream()", env=collector.env | {"SHARDSCOPE_RUN": "r1", "OTEL_RESOURCE_ATTRIBUTES": attributes})
+    assert collector.spans[0].resource["service.instance.id"] == instance

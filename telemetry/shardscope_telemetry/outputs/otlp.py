@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from shardscope_telemetry import settings
+from shardscope_telemetry import events, settings
 from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.ledger import Ledger, Series
 from shardscope_telemetry.outputs import otlp_data, otlp_endpoint
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 EXIT_SECONDS = 0.7
 
 
+def _sender(signal: str, interval: str, default_ms: int, work: Callable[[Sender], None]) -> Sender | None:
+    """None if the signal is not wanted or is set up wrongly, which must not stop the other."""
+    try:
+        if otlp_endpoint(signal):
+            return Sender(signal, settings.number(interval, default_ms) / 1000, work)
+    except ValueError as error:
+        events.note_once("warning", "The otlp output did not open; training goes on.", cause=error)
+    return None
+
+
 class OtlpOutput(Output):
     def __init__(self, rank: "Rank") -> None:
         super().__init__(rank)
@@ -31,13 +42,8 @@ class OtlpOutput(Output):
         self._in_flight = 0
         self._pushed: set[Series] = set()
         self._pushed_at = int(rank.started * 1e9)
-        self._spans = self._metrics = None
-        if otlp_endpoint("TRACES"):
-            interval = settings.number("OTEL_BSP_SCHEDULE_DELAY", 1000) / 1000
-            self._spans = Sender("TRACES", interval, self._send_spans)
-        if otlp_endpoint("METRICS"):
-            interval = settings.number("OTEL_METRIC_EXPORT_INTERVAL", 10_000) / 1000
-            self._metrics = Sender("METRICS", interval, self._send_metrics)
+        self._spans = _sender("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 1000, self._send_spans)
+        self._metrics = _sender("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 10_000, self._send_metrics)
         self._senders = [sender for sender in (self._spans, self._metrics) if sender]
 
     def configure(self) -> None:

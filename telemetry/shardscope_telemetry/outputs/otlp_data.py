@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import export as points
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -25,7 +25,11 @@ def resource_of(labels: Mapping[str, str]) -> Resource:
     if str(chosen["service.name"]).startswith("unknown_service"):
         chosen["service.name"] = "shardscope"
     instance = encodable(f"{labels['run']}/{labels['rank']}")
-    return Resource({"service.instance.id": instance, "host.name": socket.gethostname(), **chosen})
+    # Newer SDKs make up an instance id, which would start new series with each restart.
+    chosen["service.instance.id"] = (
+        OTELResourceDetector().detect().attributes.get("service.instance.id", instance)
+    )
+    return Resource({"host.name": socket.gethostname(), **chosen})
 
 
 def encodable(text: str) -> str:

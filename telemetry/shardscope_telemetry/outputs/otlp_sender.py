@@ -33,10 +33,12 @@ def _own_copy(name: str) -> ModuleType:
 
 def _exporter(signal: str) -> Any:
     """It reads endpoint, headers, timeout, compression and certificates from the environment itself."""
-    protocol = settings.text(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    variable = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL"
+    variable = variable if settings.text(variable) else "OTEL_EXPORTER_OTLP_PROTOCOL"
+    protocol = settings.text(variable)
     package = _PACKAGES.get(protocol or "http/protobuf")
     if package is None:
-        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc, not {protocol!r}.")
+        raise ValueError(f"{variable} must be http/protobuf or grpc, not {protocol!r}.")
     module, name = _EXPORTERS[signal]
     try:
         loaded = _own_copy(f"opentelemetry.exporter.otlp.proto.{package}.{module}")
@@ -49,7 +51,18 @@ def _exporter(signal: str) -> Any:
     for module_name, each in [(loaded.__name__, loaded), *sys.modules.copy().items()]:
         if module_name.startswith("opentelemetry.exporter.otlp.") and vars(each).get("random") is random:
             vars(each)["random"] = random.Random()
-    return getattr(loaded, name)()
+    header_parser = logging.getLogger("opentelemetry.util.re")
+    header_parser.addFilter(_without_the_header)
+    try:
+        return getattr(loaded, name)()
+    finally:
+        header_parser.removeFilter(_without_the_header)
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK would log a header that it cannot parse, token and all."""
+    events.note_once("warning", "An OTLP header is left out. Write OTEL_EXPORTER_OTLP_HEADERS as a=1,b=2.")
+    return False
 
 
 class Sender(threading.Thread):
