@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import boto3
 import pytest
 import torch
 
 import shardscope
+from shardscope.testing import Faults
 from shardscope_telemetry import reference
 from tests.support import REPOSITORY
 from tests.telemetry.jobs import job, told
@@ -79,3 +82,15 @@ def test_the_metrics_page_of_the_docs_is_the_catalogue():
     assert (REPOSITORY / "docs/metrics.md").read_text() == reference.markdown(), (
         "Run: python -m shardscope_telemetry.reference > docs/metrics.md"
     )
+
+
+def test_bytes_from_a_slow_store_are_counted_as_they_come(store):
+    store.put("s3://bucket/slow", bytes(300_000))
+    store.set_faults(Faults(rate=100e3))
+    before, seen = shardscope.stats(), set()
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(lambda: shardscope.open("s3://bucket/slow").read())
+        while not wait([reading], 0.1).done:
+            seen.add((shardscope.stats() - before).bytes_read)
+    assert len(seen - {0, 300_000}) >= 2
+    assert (shardscope.stats() - before).bytes_read == 300_000

@@ -9,6 +9,7 @@ from shardscope_telemetry import catalogue, events
 
 _TELLING_BYTES = 256 << 10  # fewer say more about latency than about rate
 _REPORT_BYTES = 4 << 20
+_COUNT_SECONDS = 0.5
 
 
 class Transfer(Operation):
@@ -30,7 +31,9 @@ class Transfer(Operation):
         self._asked_end = end
         self._body: Body | None = None
         self._busy_seconds = 0.0
-        self._reported = (start, 0.0)  # the offset up to which bytes are counted, and when
+        self._reported = (start, 0.0)  # the offset up to which the rate is reported, and when
+        self._counted = start  # and that up to which bytes are counted
+        self._count_at = 0.0
 
     @property
     def end(self) -> int | None:
@@ -94,6 +97,7 @@ class Transfer(Operation):
             unwanted -= count
         attempt.waiting = False
         self._reported = (self.offset, time.monotonic())
+        self._count_at = self._reported[1] + _COUNT_SECONDS
         return attempt, response.body
 
     def _receive(self, view: memoryview) -> None:
@@ -112,17 +116,25 @@ class Transfer(Operation):
             attempt.received += count
             self.offset += count
             view = view[count:]
+            if time.monotonic() >= self._count_at:  # a slow store takes long to fill a view
+                self._count()
         attempt.waiting = False
         if self.offset - self._reported[0] >= _REPORT_BYTES or time.monotonic() - self._reported[1] >= 1:
             self._report()
 
+    def _count(self) -> None:
+        count, self._counted = self.offset - self._counted, self.offset
+        self._count_at = time.monotonic() + _COUNT_SECONDS
+        if count:
+            events.add(catalogue.READ_BYTES, count, dataset=self._policy.dataset, source="store")
+
     def _report(self) -> None:
+        self._count()
         (offset, since), now = self._reported, time.monotonic()
         count = self.offset - offset
         self._reported = (self.offset, now)
         if not count:
             return
-        events.add(catalogue.READ_BYTES, count, dataset=self._policy.dataset, source="store")
         too_slow = self.attempt is not None and self.attempt.aborted == "slow"
         if count >= _TELLING_BYTES or now - since >= 1 or too_slow:
             # By the wall clock, pauses and all: too low a standard is harmless, and too high a one is not.
