@@ -149,7 +149,7 @@ TRAINER_WAIT = Metric(
 TRAINER_STEP = Metric(
     "shardscope_trainer_step_seconds",
     "histogram",
-    "Time from receiving a batch to asking for the next.",
+    "Time from receiving a batch to asking for the next. Loaders that are read together share it.",
     buckets=_SECONDS,
 )
 TRAINER_WAITING = Metric(
@@ -166,7 +166,7 @@ WAIT_CAUSES = Metric(
 WATCHED_WAIT = Metric(
     "shardscope_watched_wait_seconds_total",
     "counter",
-    "Waiting for a loader under `watch()`: for its first batch, or while it was using the CPU or was not.",
+    "Waiting for a loader under `watch()`: for new workers' first batch, or while it used the CPU or not.",
     {"state": ("starting", "computing", "blocked")},
 )
 CACHE_LOOKUPS = Metric(

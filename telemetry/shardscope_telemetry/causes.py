@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from shardscope_telemetry.catalogue import STAGE_SECONDS, TRAINER_WAIT, WAIT_CAUSES
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.recorder import Report
 
 
@@ -36,17 +37,28 @@ class Window:
 
     def __init__(self) -> None:
         self.waits = defaultdict[str, float](float)
-        self._stages: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._stages = defaultdict[tuple[str, int | None, str], float](float)  # by dataset, worker and stage
 
     def take(self, report: Report) -> None:
         for series, row in report["rows"]:
             if series[0] == TRAINER_WAIT.name:
                 self.waits[series[1]] += row[-1]
+            elif series[0] == WAIT_CAUSES.name:  # waiting whose cause was known at once
+                self.waits[series[1]] -= row[-1]
             elif series[0] == STAGE_SECONDS.name:
-                self._stages[report["worker"]][series[2]] += row[-1]
+                self._stages[series[1], report["worker"], series[2]] += row[-1]
 
     def settle(self, totals: Ledger) -> None:
-        if waited := sum(self.waits.values()):
-            for stage, seconds in share_out(waited, self._stages.values()).items():
-                for dataset, own in self.waits.items():
-                    totals.add(WAIT_CAUSES, seconds * own / waited, {"dataset": dataset, "stage": stage})
+        families = {dataset: loaders.get().family(dataset) for dataset in self.waits}
+        at_work = {dataset for dataset, _, _ in self._stages}
+        unclaimed = at_work.difference(*families.values())
+        for dataset, waited in self.waits.items():
+            # A watched loader may go by another name than its data, and `open()` by none.
+            own = families[dataset] | ({""} if families[dataset] & at_work else unclaimed)
+            workers: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+            for (name, worker, stage), seconds in self._stages.items():
+                if name in own:
+                    workers[worker][stage] += seconds
+            if waited > 0:
+                for stage, seconds in share_out(waited, workers.values()).items():
+                    totals.add(WAIT_CAUSES, seconds, {"dataset": dataset, "stage": stage})

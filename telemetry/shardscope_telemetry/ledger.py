@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardscope_telemetry.catalogue import METRICS, Metric
+from shardscope_telemetry.loaders import loaders
 
 # The metric's name, then its label values in the order of `Metric.label_names`.
 Series = tuple[str, ...]
@@ -82,11 +83,12 @@ class Ledger:
         return interval
 
     def of_dataset(self, dataset: str | None) -> "Ledger":
-        """One dataset's rows, and those that belong to no dataset, such as key refreshes."""
+        """The rows of one dataset, of what it draws on, and of no dataset, such as key refreshes."""
+        names = None if dataset is None else loaders.get().family(dataset)
         return Ledger(
             (series, row)
             for series, row in self.rows.items()
-            if dataset is None or not METRICS[series[0]].per_dataset or series[1] == dataset
+            if names is None or not METRICS[series[0]].per_dataset or series[1] in names
         )
 
     def start_at_zero(self, dataset: str) -> None:

@@ -53,6 +53,9 @@ class _Waits:
         self._children = _children_cpu()
         self._own_queued = _queued("thread-self")
 
+    def workers_have_started(self) -> bool:
+        return bool(_children_cpu().keys() - self._children.keys())
+
     def record(self) -> None:
         now, children, queued = perf_counter(), _children_cpu(), _queued("thread-self")
         busiest = max((cpu - self._children.get(pid, 0.0) for pid, cpu in children.items()), default=0.0)
@@ -66,12 +69,12 @@ class _Waits:
 
 def classified(batches: Iterable[T], dataset: str) -> Iterator[T]:
     """The same batches, with each wait put down to starting, computing or being blocked."""
-    waits = None
-    asked, cpu = perf_counter(), 0.0
+    waits, first = _Waits(dataset), True
+    asked, cpu = perf_counter(), process_time()
     try:
         for batch in batches:
             now = perf_counter()
-            if waits is None:
+            if first and waits.workers_have_started():
                 events.add(WATCHED_WAIT, now - asked, dataset=dataset, state="starting")
                 waits = _Waits(dataset)
             else:
@@ -79,8 +82,9 @@ def classified(batches: Iterable[T], dataset: str) -> Iterator[T]:
                 waits.own_cpu += process_time() - cpu
                 if now - waits.since >= _LOOK_SECONDS:
                     waits.record()
+            first = False
             yield batch
             asked, cpu = perf_counter(), process_time()
     finally:
-        if waits:
+        if not sys.is_finalizing():  # a pass left open is closed after the builtins have gone
             waits.record()

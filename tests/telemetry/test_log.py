@@ -1,6 +1,7 @@
 import json
 import re
 
+from tests.support.shards import write_shards
 from tests.telemetry.jobs import job, told
 
 
@@ -112,5 +113,25 @@ def test_an_overdue_batch_names_what_each_worker_is_doing():
     line = told(job(code, env={"SHARDSCOPE_OVERDUE_SECONDS": 1.5}))
     assert line.startswith("A batch is overdue.")
     assert re.search(
-        r"worker 0 \(pid \d+\) idle; worker 1 .* in storage for [\d.]+ s on s3://bucket/1.tar", line
+        r"worker 0 \(pid \d+\) idle[^;]*; worker 1 .* in storage for [\d.]+ s on s3://bucket/1.tar", line
     )
+
+
+def test_an_overdue_batch_names_a_worker_that_never_reported(tmp_path):
+    code = """
+        import logging
+        released = multiprocessing.Event()
+
+        def on_line(record):
+            if "worker 0" in record.getMessage():
+                tell(record.getMessage())
+                released.set()
+            return True
+
+        logging.basicConfig()
+        logging.getLogger("shardscope").addFilter(on_line)
+        options = dict(worker_init_fn=lambda n: n and released.wait(20), multiprocessing_context="fork")
+        list(shardscope.DataLoader(shardscope.StreamingDataset(sys.argv[1]), num_workers=2, **options))
+        """
+    line = told(job(code, write_shards(tmp_path, [50, 50]), env={"SHARDSCOPE_OVERDUE_SECONDS": 1.5}))
+    assert "worker 1 has not reported" in line

@@ -222,7 +222,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._follow(record)
         record.epoch_choices = dataset._epoch_choices
         batches = trainer.timed_pass(
-            self._batches(record), dataset.name, record.progress.epoch, record.delivered_all
+            self._batches(record), dataset.name, record.progress.epoch, record.delivered_all, self.num_workers
         )
         yield from self._placed(batches, record.delivered_all)
 
@@ -265,5 +265,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         name = (
             self.dataset.name if isinstance(self.dataset, StreamingDataset) else type(self.dataset).__name__
         )
-        timed = trainer.timed_pass(watched.classified(batches(), name), name, self._passes)
+        timed = trainer.timed_pass(
+            watched.classified(batches(), name), name, self._passes, workers=self.num_workers
+        )
         return self._placed(timed, lambda: False)

@@ -11,6 +11,7 @@ from shardscope.plan import stable
 from shardscope.pytorch.dataset import StreamingDataset
 from shardscope.pytorch.recipe import Recipe
 from shardscope_telemetry import events
+from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.redact import printable
 
 
@@ -83,5 +84,6 @@ def mix(
         events.note("warning", UNUSED_MANIFESTS, dataset=recipe.name)
     mixed._view = mixed._lease = None
     events.announce(recipe.name)
+    loaders.get().parts[recipe.name].update(each.name for each in datasets)
     mixed._use(recipe)
     return mixed

@@ -18,12 +18,18 @@ class Watched(Generic[T]):
         self._loader = loader
         self._name = name
         self._passes = 0
+        self._by_hand: Iterator[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
         if not settings.enabled():
             return iter(self._loader)
         self._passes += 1
         return timed_pass(classified(self._loader, self._name), self._name, self._passes - 1)
+
+    def __next__(self) -> T:
+        """For a loop that counts steps and calls `next`."""
+        self._by_hand = self._by_hand or iter(self)
+        return next(self._by_hand)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

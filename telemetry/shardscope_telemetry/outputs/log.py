@@ -183,5 +183,6 @@ class LogOutput(Output):
             "samples": total.samples,
             "telemetry_dropped": total.telemetry_dropped,
             "final": final,
+            "trace_id": self.rank.links.current_trace(),
         }
         _write("info", "shardscope.summary", {**fields, **_origin(self.rank.placement.rank)})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shardscope_telemetry import events, settings
 from shardscope_telemetry.catalogue import TRAINER_WAITING
 from shardscope_telemetry.exporter import EXPORT_INTERVAL
+from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.receiver import ProcessState
 
@@ -37,8 +38,15 @@ class OverdueOutput(Output):
         if seconds >= max(self._limit, 4 * self._told_at):
             self._told_at = seconds
             busy = [each for each in processes if each.worker is not None or each.activities]
-            doing = "; ".join(map(_describe, sorted(busy, key=lambda each: each.worker or 0)))
-            doing = doing or "no worker has reported: they are starting, or read with another library"
+            lines = list(map(_describe, sorted(busy, key=lambda each: each.worker or 0)))
+            unheard = set(range(loaders.get().workers.get(dataset, 0))) - {each.worker for each in busy}
+            if lines:
+                lines += [
+                    f"worker {number} has not reported: starting, or done" for number in sorted(unheard)
+                ]
+            doing = (
+                "; ".join(lines) or "no worker has reported: they are starting, or read with another library"
+            )
             events.note("warning", "A batch is overdue.", dataset=dataset, waited=seconds, doing=doing)
 
 
@@ -51,4 +59,4 @@ def _describe(process: ProcessState) -> str:
     )
     if silence > 4 * EXPORT_INTERVAL:
         doing = f"silent for {silence:.0f} s (stopped, or in native code), last seen {doing or 'idle'}"
-    return f"{name} (pid {process.pid}) {doing or 'idle'}"
+    return f"{name} (pid {process.pid}) {doing or 'idle or in untimed code'}"
