@@ -28,9 +28,9 @@ from benchmarks.harness.scenarios import FULL, LARGE, QUICK, SMALL, TLS
 from shardscope.testing import FaultStore
 
 TURNS, TURN_SECONDS = 130, 0.05  # for each job of a round
-SCRAPE_SECONDS = 5  # of a job's own time, as the Prometheus of the compose file has it
+SCRAPE_TURNS = 100  # 5 s of a job's own time, as the Prometheus of the compose file has it
 # Twice the defaults, since a job runs for half of the time.
-OTLP_INTERVALS = {"OTEL_BSP_SCHEDULE_DELAY": "2000", "OTEL_METRIC_EXPORT_INTERVAL": "20000"}
+OTLP_INTERVALS = {"OTEL_BSP_SCHEDULE_DELAY": "10000", "OTEL_METRIC_EXPORT_INTERVAL": "20000"}
 MOST_COST = {"large": 0.02, "small": 0.03}
 OFF, WORKING, BROKEN = "off", "working", ("down", "hanging", "500")
 
@@ -120,10 +120,11 @@ def one_round(store, url, warm_up, kinds, chance):
             job.wait_for(warm_up)
             job.signal(signal.SIGSTOP)
         before, seconds = {job: job.taken.value for job in jobs}, dict.fromkeys(jobs, 0.0)
-        for turn in range(TURNS):
+        first = chance.randrange(SCRAPE_TURNS)  # so that rounds average one scrape in that many turns
+        for turn in range(first, first + TURNS):
             length = TURN_SECONDS * chance.uniform(0.6, 1.4)  # or turns would keep step with other timers
             for job in jobs:
-                if turn % round(SCRAPE_SECONDS / TURN_SECONDS) == 0:
+                if turn % SCRAPE_TURNS == 0:
                     threading.Thread(target=job.scrape, daemon=True).start()
                 seconds[job] += job.turn(length)
         rates = [(job.taken.value - before[job]) / seconds[job] for job in jobs]

@@ -1,10 +1,10 @@
 """The per-process exporter: sends a worker's records to its rank, one JSON report a line."""
 
 import contextlib
-import json
 import socket
 import threading
 
+from shardscope_telemetry import quick_json
 from shardscope_telemetry.recorder import Recorder
 
 EXPORT_INTERVAL = 0.5
@@ -38,7 +38,7 @@ class Exporter:
                     last = not asked
                 except TimeoutError:
                     asked, last = b"", False
-                self._send(json.dumps([self._recorder.drain(), len(asked)], default=float).encode() + b"\n")
+                self._send(quick_json.line([self._recorder.drain(), len(asked)]))
                 if last:
                     return
 

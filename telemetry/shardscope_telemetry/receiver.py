@@ -1,7 +1,6 @@
 """The rank's receiver: sums what its processes report, and passes their events on."""
 
 import contextlib
-import json
 import select
 import socket
 import threading
@@ -10,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shardscope_telemetry import channel
+from shardscope_telemetry import channel, quick_json
 from shardscope_telemetry.catalogue import METRICS, TRAINER_WAIT, TRAINER_WAITING, WAIT_CAUSES
 from shardscope_telemetry.causes import Window, share_out
 from shardscope_telemetry.ledger import Ledger, Series
@@ -174,7 +173,7 @@ class Receiver:
         *lines, worker.unparsed = worker.unparsed.split(b"\n")
         for line in lines:
             with contextlib.suppress(ValueError, LookupError, TypeError):
-                report, answers = json.loads(line)
+                report, answers = quick_json.loads(line)
                 worker.state = self._take(report)
                 worker.answers_owed -= answers
         if ended:

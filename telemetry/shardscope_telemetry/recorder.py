@@ -1,5 +1,6 @@
 """What one process has recorded since its last export."""
 
+import math
 import operator
 import os
 import threading
@@ -141,7 +142,9 @@ class Recorder:
             pid=os.getpid(),
             worker=identity.worker(),
             rows=list(ledger.rows.items()),
-            gauges=[(series, value) for series, value in readings if value is not None],
+            gauges=[
+                (series, value) for series, value in readings if value is not None and math.isfinite(value)
+            ],
             spans=spans,
             notes=notes,
             activities=[activity for source in self.activity_sources for activity in source()],

@@ -42,7 +42,7 @@ class OtlpOutput(Output):
         self._in_flight = 0
         self._pushed: set[Series] = set()
         self._pushed_at = int(rank.started * 1e9)
-        self._spans = _sender("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 1000, self._send_spans)
+        self._spans = _sender("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5000, self._send_spans)
         self._metrics = _sender("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 10_000, self._send_metrics)
         self._senders = [sender for sender in (self._spans, self._metrics) if sender]
 
@@ -83,6 +83,8 @@ class OtlpOutput(Output):
             self._in_flight = 0
             if not sent:
                 self.rank.count_dropped("spans", count)
+            if len(self._queue) < self._batch_size and not sender.finishing:
+                return  # a request costs as much as hundreds of spans, so the rest wait for company
 
     def _send_metrics(self, sender: Sender) -> None:
         ledger, now = self.rank.snapshot().ledger, time.time_ns()

@@ -75,7 +75,7 @@ class Sender(threading.Thread):
         self._work = work
         self._exporter = _exporter(signal)
         self._woken = threading.Event()
-        self._finishing = False
+        self.finishing = False
         self._complaint = ""
         for kind in type(self._exporter).__mro__:
             if kind.__module__.startswith("opentelemetry.exporter."):
@@ -99,7 +99,7 @@ class Sender(threading.Thread):
         self._woken.set()
 
     def finish(self) -> None:
-        self._finishing = True
+        self.finishing = True
         self.wake()
 
     def run(self) -> None:
@@ -109,7 +109,7 @@ class Sender(threading.Thread):
         while not last:
             self._woken.wait(self._interval)
             self._woken.clear()
-            last = self._finishing
+            last = self.finishing
             try:
                 self._work(self)
             except Exception as error:

@@ -1,6 +1,5 @@
 """Writes the run record that `shardscope_telemetry.record` describes and reads."""
 
-import json
 import os
 import re
 import socket
@@ -8,7 +7,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardscope_telemetry import catalogue, events, record, settings
+from shardscope_telemetry import catalogue, events, quick_json, record, settings
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.receiver import Snapshot
 from shardscope_telemetry.recorder import Report, SpanRecord
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 MAX_MB = 16.0  # of spans, for each rank
 MAX_POINTS = 480
 SAVE_SECONDS = 2.0
-_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERATION.name)
 
 
@@ -31,7 +29,7 @@ class RecordOutput(Output):
         self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 4
         self._folder = Path()
         self._points: list[record.Point] = []
-        self._point_seconds = 0.2
+        self._point_seconds = 0.4  # workers report no more often
         self._saved_at = 0.0
 
     def configure(self) -> None:
@@ -56,14 +54,14 @@ class RecordOutput(Output):
         if time.time() - self._points[-1].time >= self._point_seconds:
             self._take_point()
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
-            self._save(self.rank.snapshot())
+            self._save(self.rank.receiver.snapshot())
 
     def close(self) -> None:
         self._save(self._take_point(), finished=True)
 
     def _append(self, name: str, spans: list[SpanRecord]) -> None:
         path = self._folder / f"{name}.jsonl"
-        lines = [(_compact(span) + "\n").encode() for span in reversed(spans)]
+        lines = [quick_json.line(span) for span in reversed(spans)]
         while lines:
             with path.open("ab") as file:
                 room = self._file_bytes - file.tell()
@@ -74,7 +72,7 @@ class RecordOutput(Output):
                 path.replace(self._folder / f"{name}.old.jsonl")
 
     def _take_point(self) -> Snapshot:
-        snapshot = self.rank.snapshot()
+        snapshot = self.rank.receiver.snapshot()
         total = snapshot.ledger.total
         if len(self._points) >= MAX_POINTS:
             self._points, self._point_seconds = self._points[::2], self._point_seconds * 2
@@ -114,7 +112,7 @@ class RecordOutput(Output):
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._folder / "totals.tmp"
-            draft.write_text(json.dumps(totals, default=float))
+            draft.write_bytes(quick_json.line(totals))
             draft.replace(self._folder / record.TOTALS)
         except OSError as error:
             self.rank.count_dropped("metrics")
