@@ -105,6 +105,7 @@ def test_a_watched_iterator_can_be_read_by_hand():
     batches = watch(iter(range(5)), name)
     assert [next(batches), next(batches)] == [0, 1]
     assert stats(name).batches == 2
+    assert not hasattr(watch(range(5), name), "__next__")
 
 
 def test_a_pass_left_open_at_exit_prints_nothing():

@@ -18,18 +18,12 @@ class Watched(Generic[T]):
         self._loader = loader
         self._name = name
         self._passes = 0
-        self._by_hand: Iterator[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
         if not settings.enabled():
             return iter(self._loader)
         self._passes += 1
         return timed_pass(classified(self._loader, self._name), self._name, self._passes - 1)
-
-    def __next__(self) -> T:
-        """For a loop that counts steps and calls `next`."""
-        self._by_hand = self._by_hand or iter(self)
-        return next(self._by_hand)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -40,6 +34,18 @@ class Watched(Generic[T]):
 class SizedWatched(Watched[T]):
     def __len__(self) -> int:
         return len(cast(Sized, self._loader))
+
+
+class WatchedIterator(Watched[T]):
+    _by_hand: Iterator[T] | None = None
+
+    def __next__(self) -> T:
+        self._by_hand = self._by_hand or iter(self)
+        return next(self._by_hand)
+
+
+class SizedWatchedIterator(SizedWatched[T], WatchedIterator[T]):
+    pass
 
 
 def watch(iterable: Iterable[T], name: str | None = None) -> Watched[T]:
@@ -57,4 +63,6 @@ def watch(iterable: Iterable[T], name: str | None = None) -> Watched[T]:
     if not isinstance(name, str) or not name:
         raise ConfigurationError(f"name must be a string that is not empty, not {name!r}.")
     events.announce(name)
+    if isinstance(iterable, Iterator):
+        return (SizedWatchedIterator if isinstance(iterable, Sized) else WatchedIterator)(iterable, name)
     return (SizedWatched if isinstance(iterable, Sized) else Watched)(iterable, name)
