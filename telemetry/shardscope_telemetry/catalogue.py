@@ -95,6 +95,12 @@ RECONNECTS = Metric(
     "Connections that the watchdog replaced.",
     {"reason": ("slow", "stalled")},
 )
+DUPLICATES = Metric(
+    "shardscope_duplicated_ranges_total",
+    "counter",
+    "Late ranges that were asked for a second time, by whether the duplicate finished first.",
+    {"outcome": ("won", "lost")},
+)
 CREDENTIAL_REFRESHES = Metric(
     "shardscope_credential_refreshes_total",
     "counter",
@@ -237,6 +243,13 @@ RECONNECT = SpanKind(
     ("dataset", "url", "reason", "offset", "rate"),
     counts=RECONNECTS,
     level="warning",
+)
+DUPLICATE = SpanKind(
+    "shardscope.duplicate",
+    "The race of a late range with its duplicate. The loser's stream is `cancelled`.",
+    "none",
+    ("dataset", "url", "bytes", "outcome"),
+    counts=DUPLICATES,
 )
 CREDENTIALS_REFRESH = SpanKind(
     "shardscope.credentials.refresh",

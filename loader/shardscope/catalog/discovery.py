@@ -17,7 +17,8 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
-from shardscope.stream.prefetch import Prefetcher, Task
+from shardscope.stream.prefetch import Prefetcher
+from shardscope.stream.tasks import Task
 from shardscope_telemetry import events
 from shardscope_telemetry.redact import public_url
 

@@ -31,8 +31,9 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
-from shardscope.stream.prefetch import Prefetcher, Task
+from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options
+from shardscope.stream.tasks import Task
 from shardscope_telemetry import events, identity
 from shardscope_telemetry.redact import public_url
 

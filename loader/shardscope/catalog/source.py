@@ -15,9 +15,9 @@ from shardscope.plan.manifest import Manifest, Microshard, Shard
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
-from shardscope.stream.prefetch import Task
 from shardscope.stream.read_ahead import ChunkedObjects
 from shardscope.stream.settings import Options, ReadAhead
+from shardscope.stream.tasks import Task
 from shardscope_telemetry import catalogue, events
 from shardscope_telemetry.redact import public_url
 
@@ -118,7 +118,8 @@ class Source:
         file, shard, microshard = self.locate(number)
         ranges = self.format.ranges(shard, microshard)
         size = sum(end - start for start, end in ranges)
-        return Task(file.url, size, functools.partial(self._fetch, number, ranges))
+        repeatable = not self._cache and self.client.may_race(file.url)
+        return Task(file.url, size, functools.partial(self._fetch, number, ranges), repeatable=repeatable)
 
     def records(self, number: int, data: list[memoryview]) -> Iterator[list[Any]]:
         file, shard, microshard = self.locate(number)

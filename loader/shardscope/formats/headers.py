@@ -9,7 +9,8 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
-from shardscope.stream.prefetch import Prefetcher, Task
+from shardscope.stream.prefetch import Prefetcher
+from shardscope.stream.tasks import Task
 from shardscope_telemetry.redact import public_url
 
 _AT_ONCE = 32  # these reads are small, so they cost only their latency

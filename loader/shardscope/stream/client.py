@@ -19,8 +19,9 @@ from shardscope.storage.local import LocalStore
 from shardscope.storage.s3 import S3Store
 from shardscope.stream.buffers import new_buffer
 from shardscope.stream.operation import Cancellation, Operation, Policy
-from shardscope.stream.prefetch import Prefetcher, Task
+from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options, ReadAhead, Retry, watchdog_from
+from shardscope.stream.tasks import Task
 from shardscope.stream.transfer import Transfer
 from shardscope_telemetry import stages
 
@@ -165,6 +166,10 @@ class Client:
 
     def delete(self, url: str, cancellation: Cancellation | None = None) -> None:
         self._run("delete", url, cancellation, functools.partial(self._store(url).delete, url))
+
+    def may_race(self, url: str) -> bool:
+        """Whether a late range of this object may be fetched twice at once."""
+        return self.policy.watchdog.enabled and urls.kind(url) != "local"
 
     def close_idle(self) -> None:
         for store in self._stores.values():

@@ -1,51 +1,25 @@
 """Runs tasks ahead of their consumer, in threads, within a byte budget, and hands results back in order."""
 
+import functools
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from shardscope.stream import rules
 from shardscope.stream.buffers import release_spares
 from shardscope.stream.operation import Cancellation
+from shardscope.stream.tasks import Slot, Task
 from shardscope.stream.watchdog import patrol
 from shardscope_telemetry import stages
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 2.0
-_DEEPEN_SECONDS = 0.02
+_LOOK_SECONDS = 0.02
 _LINGER_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Task(Generic[T]):
-    url: str
-    size: int  # its share of the budget: usually the memory that its result takes
-    run: Callable[[Cancellation], T]
-    instant: bool = False  # needs no thread
-
-    @staticmethod
-    def ready(result: T, size: int = 0) -> "Task[T]":
-        return Task("", size, lambda _: result, instant=True)
-
-    @staticmethod
-    def failed(error: Exception) -> "Task[Any]":
-        def fail(_: Cancellation) -> NoReturn:
-            raise error
-
-        return Task("", 0, fail, instant=True)
-
-
-@dataclass
-class _Slot(Generic[T]):
-    task: Task[T]
-    done: threading.Event = field(default_factory=threading.Event)
-    result: T | None = None
-    error: BaseException | None = None
 
 
 class Prefetcher(Generic[T]):
@@ -66,14 +40,14 @@ class Prefetcher(Generic[T]):
         self._tasks = iter(tasks)
         self._budget = budget
         self._depth = rules.depth(0, 0)  # how much of the budget is in use
-        self._consumed = 0
+        self._consumed = self._duplicated = 0
         self._began = time.monotonic()
         self._max_threads = threads
         self._dataset = dataset
         self._cancellation = Cancellation(cancellation)
         self._next_task: Task[T] | None = None
-        self._slots: deque[_Slot[T]] = deque()
-        self._unstarted: deque[_Slot[T]] = deque()
+        self._slots: deque[Slot[T]] = deque()
+        self._unstarted: deque[Callable[[], None]] = deque()
         self._held = 0
         self._threads: set[threading.Thread] = set()
         self._idle_threads = 0
@@ -111,19 +85,12 @@ class Prefetcher(Generic[T]):
                 return
             self._next_task = None
             self._held += task.size
-            slot = _Slot(task)
+            slot = Slot(task, self._cancellation)
             self._slots.append(slot)
             if task.instant:
-                self._run(slot)
-                continue
-            with self._lock:
-                self._unstarted.append(slot)
-                if len(self._unstarted) <= self._idle_threads:
-                    self._lock.notify()
-                elif len(self._threads) < self._max_threads:
-                    thread = threading.Thread(target=self._work, name="shardscope-fetch", daemon=True)
-                    self._threads.add(thread)
-                    thread.start()
+                slot.run()
+            else:
+                self._start(slot.run)
 
     def deepen(self) -> None:
         """Take up the whole budget now, for a consumer that is known to want that much at once."""
@@ -153,10 +120,40 @@ class Prefetcher(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _wait_for(self, slot: _Slot[T]) -> None:
-        while not slot.done.wait(_DEEPEN_SECONDS if self._depth < self._budget else None):
-            self._depth += max(slot.task.size, 2 << 20)
-            self.fill()
+    def _start(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            self._unstarted.append(job)
+            if len(self._unstarted) <= self._idle_threads:
+                self._lock.notify()
+            elif len(self._threads) < self._max_threads:
+                thread = threading.Thread(target=self._work, name="shardscope-fetch", daemon=True)
+                self._threads.add(thread)
+                thread.start()
+
+    def _wait_for(self, slot: Slot[T]) -> None:
+        while not slot.done.wait(_LOOK_SECONDS):
+            if self._depth < self._budget:
+                self._depth += max(slot.task.size, 2 << 20)
+                self.fill()
+            self._duplicate_late_ones()
+
+    def _duplicate_late_ones(self) -> None:
+        """The consumer is held up, so spare connections race the ranges that are late."""
+        slots = [slot for slot in self._slots if slot.task.repeatable]
+        racing = sum(slot.task.size for slot in slots if slot.duplicated and not slot.done.is_set())
+        done = [(slot.task.size, slot.seconds) for slot in slots if slot.result is not None]
+        for slot in slots:
+            if self._unstarted or len(self._threads) - self._idle_threads >= self._max_threads:
+                return
+            if slot.began is None or slot.duplicated or slot.done.is_set():
+                continue
+            size = slot.task.size
+            if rules.is_late(size, time.monotonic() - slot.began, done) and rules.may_duplicate(
+                size, racing, self._duplicated, self._consumed, self._budget
+            ):
+                slot.duplicated, racing = True, racing + size
+                self._duplicated += size
+                self._start(functools.partial(slot.run_duplicate, self._dataset or ""))
 
     def _work(self) -> None:
         while True:
@@ -168,13 +165,6 @@ class Prefetcher(Generic[T]):
                 if not self._unstarted:
                     self._threads.discard(threading.current_thread())
                     return
-                slot = self._unstarted.popleft()
-            self._run(slot)
-            del slot  # or an idle thread would hold on to its buffer
-
-    def _run(self, slot: _Slot[T]) -> None:
-        try:
-            slot.result = slot.task.run(self._cancellation)
-        except BaseException as error:
-            slot.error = error
-        slot.done.set()
+                job = self._unstarted.popleft()
+            job()
+            del job  # or an idle thread would hold on to its buffer

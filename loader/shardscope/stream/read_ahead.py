@@ -9,8 +9,9 @@ from shardscope.storage.base import ObjectInfo
 from shardscope.stream.buffers import new_buffer
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
-from shardscope.stream.prefetch import Prefetcher, Task
+from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import MIB, ReadAhead
+from shardscope.stream.tasks import Task
 from shardscope.stream.transfer import Transfer
 from shardscope_telemetry import stages
 
@@ -131,9 +132,9 @@ class ChunkedObjects:
                 )
             self._ranges_planned += 1
             weight = _CACHED_WEIGHT if self._cached and self._cached.has_range(info, first, end) else 1
-            yield Task(
-                info.url, weight * (end - first), functools.partial(self._read, info, first, start, end)
-            )
+            read = functools.partial(self._read, info, first, start, end)
+            repeatable = not self._cached and self._client.may_race(info.url)
+            yield Task(info.url, weight * (end - first), read, repeatable=repeatable)
             start = end
 
     def _read(self, info: ObjectInfo, first: int, start: int, end: int, within: Cancellation) -> memoryview:

@@ -1,4 +1,4 @@
-"""When to retry, when to reconnect and how far to read ahead, as pure functions of numbers."""
+"""When to retry, reconnect or duplicate, and how far to read ahead, as pure functions of numbers."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,9 @@ _FASTEST_STANDARD = 100e6
 _SHORTEST_STALL = 0.3  # longer than TCP takes to resend a lost packet
 _SHORTEST_WINDOW = 0.25
 _ENOUGH_SIBLINGS = 3
+_LATE_FACTOR = 1.25
+_SHORTEST_LATENESS = 0.1
+_SMALLEST_DUPLICATE = 4 << 20  # a smaller range is mostly latency, whose spread says little of its health
 _FIRST_DEPTH = 32 << 20
 _RESERVE_SECONDS = 1.0  # outlasts a stall and its reconnect
 _SETTLING_SECONDS = 0.15  # the first batch is taken in a burst, which says little of the pace
@@ -23,6 +26,19 @@ def depth(consumed: int, seconds: float) -> int:
     Memory is slow to touch for the first time, so a second's worth is taken at once, and the rest slowly.
     """
     return _FIRST_DEPTH + int(consumed * max(_RESERVE_SECONDS / (seconds + _SETTLING_SECONDS), 1 / 4))
+
+
+def is_late(size: int, seconds: float, done: Sequence[tuple[int, float]]) -> bool:
+    """Whether a range has been under way too long, given the size and seconds of neighbours that are done."""
+    if size < _SMALLEST_DUPLICATE or len(done) < _ENOUGH_SIBLINGS:
+        return False
+    usual = median(took * max(size / other, 1) for other, took in done)
+    return seconds > max(_LATE_FACTOR * usual, _SHORTEST_LATENESS)
+
+
+def may_duplicate(size: int, racing: int, duplicated: int, consumed: int, budget: int) -> bool:
+    """Duplicates may add a sixth of the budget to memory, and about a tenth to the bytes fetched."""
+    return racing + size <= budget / 6 and duplicated + size <= budget / 6 + consumed / 10
 
 
 def backoff(retry: Retry, failures: int, chance: float) -> float:

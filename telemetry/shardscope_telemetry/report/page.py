@@ -22,6 +22,7 @@ _HEAD = Markup(
 _COUNTED = {
     "Retries": metrics.RETRIES,
     "Watchdog reconnects": metrics.RECONNECTS,
+    "Duplicated ranges": metrics.DUPLICATES,
     "Key refreshes": metrics.CREDENTIAL_REFRESHES,
     "Streams": metrics.STREAMS,
     "Samples skipped": metrics.SAMPLES_SKIPPED,

@@ -75,6 +75,11 @@ def _faults() -> list[list[p.Panel]]:
                 "Connections replaced because they crawled (`slow`) or went silent (`stalled`).",
                 c.RECONNECTS,
             ),
+            p.breakdown(
+                "Duplicated ranges",
+                "Late ranges that were asked for again. One that `won` spared the trainer a bad connection.",
+                c.DUPLICATES,
+            ),
             p.graph(
                 "Share of requests in trouble",
                 f"Alerts fire for a rank that stays above {t.RETRY_SHARE:.0%} retried or "
