@@ -244,3 +244,8 @@ def test_the_planner_says_what_it_takes_for_a_view_and_for_portions(folder, view
     for only in ([view.microshards[0].id], view.microshards[0]):
         with pytest.raises(ConfigurationError, match="only= takes portions"):
             lease_of(view, only=only)
+
+
+def test_a_lease_whose_run_is_a_number_opens(view):
+    lease = lease_of(view, run=7)
+    assert Lease.from_json(lease.to_json()) == lease

@@ -54,7 +54,7 @@ class Lease:
         with versions.parsing(text, "lease", 1) as fields:
             del fields["id"]
             fields["microshards"] = tuple(Portion._stored(each) for each in fields["microshards"])
-            return versions.typed(cls(**fields))
+            return versions.typed(cls(**fields), but_for="run")  # the planner takes a number for it too
 
 
 def selection_of(lease: Lease, manifest: Manifest, view: str) -> dict[int, range | Indices]:

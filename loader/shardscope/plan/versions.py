@@ -38,9 +38,11 @@ def parsing(text: str | bytes, kind: str, newest: int) -> Iterator[dict[str, Any
         raise CorruptDataError(f"This {kind} is damaged: {error}.") from None
 
 
-def typed(document: T) -> T:
+def typed(document: T, but_for: str | None = None) -> T:
     """A dataclass just read from JSON, if its plain fields are of the types that it declares."""
     for field in dataclasses.fields(typing.cast(Any, document)):
+        if field.name == but_for:
+            continue
         value, wanted = getattr(document, field.name), int | float if field.type is float else field.type
         if typing.get_origin(wanted) is not tuple and not isinstance(value, typing.cast(type, wanted)):
             raise TypeError(f"{field.name} cannot be {value!r}")
