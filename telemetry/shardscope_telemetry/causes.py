@@ -53,12 +53,13 @@ class Window:
         at_work = {dataset for dataset, _, _ in self._stages}
         unclaimed = at_work.difference(*families.values())
         for dataset, waited in self.waits.items():
+            if waited <= 0:
+                continue
             # A watched loader may go by another name than its data, and `open()` by none.
             own = families[dataset] | ({""} if families[dataset] & at_work else unclaimed)
             workers: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
             for (name, worker, stage), seconds in self._stages.items():
                 if name in own:
                     workers[worker][stage] += seconds
-            if waited > 0:
-                for stage, seconds in share_out(waited, workers.values()).items():
-                    totals.add(WAIT_CAUSES, seconds, {"dataset": dataset, "stage": stage})
+            for stage, seconds in share_out(waited, workers.values()).items():
+                totals.add(WAIT_CAUSES, seconds, {"dataset": dataset, "stage": stage})

@@ -89,28 +89,37 @@ def test_a_key_cannot_drive_the_terminal_or_forge_a_line_and_a_signed_query_is_h
     assert "url=https://host/a.tar " in second
 
 
-def test_an_overdue_batch_names_what_each_worker_is_doing():
-    code = """
-        import logging, torch
+def overdue_line(containing, code, *args):
+    """The first such line of a job, which holds a worker up with `released.wait`."""
+    listening = f"""
+        import logging
         released = multiprocessing.Event()
 
-        def read(batch):
-            with stages.waiting_for_storage(f"s3://bucket/{batch[0]}.tar", "train"):
-                if batch == [1]:
-                    released.wait(20)
-
         def on_line(record):
-            if "1.tar" in record.getMessage():
+            if {containing!r} in record.getMessage():
                 tell(record.getMessage())
                 released.set()
             return True
 
         logging.basicConfig()
         logging.getLogger("shardscope").addFilter(on_line)
+        """
+    return told(job(listening + code, *args, env={"SHARDSCOPE_OVERDUE_SECONDS": 1.5}))
+
+
+def test_an_overdue_batch_names_what_each_worker_is_doing():
+    code = """
+        import torch
+
+        def read(batch):
+            with stages.waiting_for_storage(f"s3://bucket/{batch[0]}.tar", "train"):
+                if batch == [1]:
+                    released.wait(20)
+
         options = dict(num_workers=2, collate_fn=read, multiprocessing_context="fork")
         list(shardscope.watch(torch.utils.data.DataLoader(range(2), **options)))
         """
-    line = told(job(code, env={"SHARDSCOPE_OVERDUE_SECONDS": 1.5}))
+    line = overdue_line("1.tar", code)
     assert line.startswith("A batch is overdue.")
     assert re.search(
         r"worker 0 \(pid \d+\) idle[^;]*; worker 1 .* in storage for [\d.]+ s on s3://bucket/1.tar", line
@@ -119,19 +128,8 @@ def test_an_overdue_batch_names_what_each_worker_is_doing():
 
 def test_an_overdue_batch_names_a_worker_that_never_reported(tmp_path):
     code = """
-        import logging
-        released = multiprocessing.Event()
-
-        def on_line(record):
-            if "worker 0" in record.getMessage():
-                tell(record.getMessage())
-                released.set()
-            return True
-
-        logging.basicConfig()
-        logging.getLogger("shardscope").addFilter(on_line)
         options = dict(worker_init_fn=lambda n: n and released.wait(20), multiprocessing_context="fork")
         list(shardscope.DataLoader(shardscope.StreamingDataset(sys.argv[1]), num_workers=2, **options))
         """
-    line = told(job(code, write_shards(tmp_path, [50, 50]), env={"SHARDSCOPE_OVERDUE_SECONDS": 1.5}))
+    line = overdue_line("worker 0", code, write_shards(tmp_path, [50, 50]))
     assert "worker 1 has not reported" in line

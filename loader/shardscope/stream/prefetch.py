@@ -131,11 +131,12 @@ class Prefetcher(Generic[T]):
                 thread.start()
 
     def _wait_for(self, slot: Slot[T]) -> None:
-        while not slot.done.wait(_LOOK_SECONDS):
+        while (slot.task.repeatable or self._depth < self._budget) and not slot.done.wait(_LOOK_SECONDS):
             if self._depth < self._budget:
                 self._depth += max(slot.task.size, 2 << 20)
                 self.fill()
             self._duplicate_late_ones()
+        slot.done.wait()
 
     def _duplicate_late_ones(self) -> None:
         """The consumer is held up, so spare connections race the ranges that are late."""
