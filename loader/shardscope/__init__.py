@@ -19,8 +19,6 @@ from shardscope_telemetry.stats import stats
 if TYPE_CHECKING:
     from shardscope import leases, objects
     from shardscope.cache import Cache
-    from shardscope.catalog.indexing import index
-    from shardscope.catalog.writer import ShardWriter
     from shardscope.credentials import Credentials, LightningConnection, Refresh
     from shardscope.pytorch.dataset import StreamingDataset
     from shardscope.pytorch.loader import DataLoader
@@ -28,7 +26,9 @@ if TYPE_CHECKING:
     from shardscope.pytorch.watch import watch
     from shardscope.stream.file import RetryingStream, open
     from shardscope.stream.settings import ReadAhead, Retry, Watchdog
-    from shardscope_telemetry.diagnosis import diagnose
+    from shardscope.writing.indexing import index
+    from shardscope.writing.writer import ShardWriter
+    from shardscope_telemetry.explain.diagnosis import diagnose
     from shardscope_telemetry.stats import collect_throughput_stats
 
 __version__ = "0.1.0"
@@ -43,12 +43,12 @@ _LAZY = {
     "Refresh": "shardscope.credentials",
     "Retry": "shardscope.stream.settings",
     "RetryingStream": "shardscope.stream.file",
-    "ShardWriter": "shardscope.catalog.writer",
+    "ShardWriter": "shardscope.writing.writer",
     "StreamingDataset": "shardscope.pytorch.dataset",
     "Watchdog": "shardscope.stream.settings",
     "collect_throughput_stats": "shardscope_telemetry.stats",
-    "diagnose": "shardscope_telemetry.diagnosis",
-    "index": "shardscope.catalog.indexing",
+    "diagnose": "shardscope_telemetry.explain.diagnosis",
+    "index": "shardscope.writing.indexing",
     "mix": "shardscope.pytorch.mixing",
     "open": "shardscope.stream.file",
     "watch": "shardscope.pytorch.watch",

@@ -3,17 +3,17 @@
 import re
 from typing import Unpack
 
-from shardscope.catalog.discovery import ManifestChoice
-from shardscope.catalog.listing import Locations
-from shardscope.catalog.source import DatasetOptions, split_options
-from shardscope.catalog.verifying import indexed_source
 from shardscope.errors import NotFoundError, ShardscopeError
 from shardscope.plan.lease import CostModel, Lease, LeaseBook, LeasePlanner
 from shardscope.plan.receipt import Audit, Receipt, audit
 from shardscope.plan.view import Portion, View
+from shardscope.sources.discovery import ManifestChoice
+from shardscope.sources.listing import Locations
+from shardscope.sources.source import DatasetOptions, split_options
 from shardscope.storage import urls
 from shardscope.stream.client import shared_client
 from shardscope.stream.settings import Options
+from shardscope.writing.verifying import indexed_source
 from shardscope_telemetry.redact import public_url
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError
-from shardscope_telemetry.runtime import runtime
+from shardscope_telemetry.emit.runtime import runtime
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

@@ -26,7 +26,7 @@ def number(variable: str, default: float) -> float:
             return float(value or default)
     except ValueError:
         pass
-    from shardscope_telemetry import events
+    from shardscope_telemetry.emit import events
 
     events.note("warning", f"{variable} must be a number above 0; using {default:g}.", value=value)
     return default

@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.process import PerProcess
-from shardscope_telemetry.runtime import runtime
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import pytest
 
 from shardscope.stream import client
 from shardscope_telemetry.catalogue import CREDENTIALS_REFRESH
+from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.outputs.base import Output
-from shardscope_telemetry.runtime import runtime
 from tests.conftest import apply
 from tests.support import wait_until
 

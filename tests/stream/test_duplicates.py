@@ -11,7 +11,8 @@ import shardscope
 from shardscope import StreamingDataset, Watchdog
 from shardscope.stream import rules
 from shardscope.testing import Faults, tar_bytes
-from shardscope_telemetry import catalogue, runtime
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import runtime
 from tests.support import wait_until
 
 MIB = 1 << 20

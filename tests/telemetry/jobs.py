@@ -12,7 +12,8 @@ from tests.support import run_python
 PRELUDE = """
 import json, multiprocessing, os, signal, sys, threading, time, urllib.request
 import shardscope
-from shardscope_telemetry import catalogue, events, stages, trainer
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages, trainer
 
 def stream(url="s3://bucket/a.tar", retries=0, size=100):
     span = events.Span(catalogue.STREAM, dataset="train", url=url)

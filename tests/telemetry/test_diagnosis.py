@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import shardscope
 from shardscope.formats.tar import Tar
 from shardscope.testing import Faults, tar_bytes
-from shardscope_telemetry import stages, trainer
-from shardscope_telemetry.causes import share_out
+from shardscope_telemetry.collect.causes import share_out
+from shardscope_telemetry.emit import stages, trainer
 from tests.support import wait_until
 
 PREFIX = "s3://bucket/train/"

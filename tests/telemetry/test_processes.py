@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shardscope_telemetry import channel
+from shardscope_telemetry.emit import channel
 from tests.support import free_port, run_python, service
 from tests.support.collector import Collector
 from tests.telemetry.jobs import job, source, told

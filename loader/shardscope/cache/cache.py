@@ -17,7 +17,8 @@ from shardscope.plan.view import Portion
 from shardscope.storage import urls
 from shardscope.storage.base import Buffer
 from shardscope.stream.buffers import new_buffer
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 _FOLDER = "shardscope-v1"
 _MAGIC = b"SSCACHE1"

@@ -11,7 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 PARTIAL = ".partial"
 _LOCK_SECONDS = 2.0

@@ -15,10 +15,10 @@ from shardscope.observing import observe
 from shardscope.stream.settings import MIB, ReadAhead, Watchdog
 from shardscope.testing import Faults, FaultStore, tar_bytes
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.diagnosis import Diagnosis, diagnose
-from shardscope_telemetry.rank import Rank
+from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry.emit.runtime import runtime
+from shardscope_telemetry.explain.diagnosis import Diagnosis, diagnose
 from shardscope_telemetry.report.page import page
-from shardscope_telemetry.runtime import runtime
 
 PREFIX = "s3://bucket/train/"
 SHARDS, SAMPLES_A_SHARD = 32, 160

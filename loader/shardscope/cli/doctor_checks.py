@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardscope import errors
-from shardscope.catalog import listing
-from shardscope.catalog.detect import detect
-from shardscope.catalog.discovery import discover
 from shardscope.credentials import Refresh, Refresher
 from shardscope.plan.manifest import MANIFEST_NAME
+from shardscope.sources import listing
+from shardscope.sources.detect import detect
+from shardscope.sources.discovery import discover
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.buffers import new_buffer

@@ -27,7 +27,7 @@ def index(
     as_json: common.Json = False,
 ) -> None:
     """Read shards once and store their manifest. Run it again to go on, or after shards change."""
-    from shardscope.catalog import indexing
+    from shardscope.writing import indexing
     from shardscope_telemetry import identity
 
     with common.byte_progress() as bar:

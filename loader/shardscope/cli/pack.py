@@ -27,9 +27,9 @@ def pack(
     as_json: common.Json = False,
 ) -> None:
     """Make WebDataset tars and their manifest from a folder of files."""
-    from shardscope.catalog import packing
-    from shardscope.catalog.writer import ShardWriter
     from shardscope.stream.client import Client
+    from shardscope.writing import packing
+    from shardscope.writing.writer import ShardWriter
 
     options = common.store_options(endpoint_url, False, requester_pays)
     client = Client(options)

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from shardscope.errors import ConfigurationError
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.diagnosis import NOTICEABLE_SHARE, judge
+from shardscope_telemetry.collect.receiver import WINDOW_SECONDS
+from shardscope_telemetry.explain.diagnosis import NOTICEABLE_SHARE, judge
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.receiver import WINDOW_SECONDS
 from shardscope_telemetry.redact import printable, public_url
 from shardscope_telemetry.report.markup import duration
 from shardscope_telemetry.scrape import ledgers_in

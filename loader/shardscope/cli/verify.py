@@ -19,7 +19,7 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Check every microshard against its hash. Exits with 1 if any is wrong."""
-    from shardscope.catalog import verifying
+    from shardscope.writing import verifying
 
     source = verifying.indexed_source(
         url,

@@ -19,7 +19,8 @@ from shardscope.credentials.providers import Files, Issued, Provider, attempt
 from shardscope.credentials.schedule import FOREVER, Schedule, Term, term_of
 from shardscope.credentials.settings import Refresh
 from shardscope.errors import ConfigurationError, CredentialsError, ShardscopeError
-from shardscope_telemetry import catalogue, events, stages
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
 
 _POLL_SECONDS = 0.1
 _NAP_SECONDS = 1.0  # how soon a rotated file, or a clock that jumped, is noticed

@@ -18,7 +18,7 @@ from shardscope.plan.sizing import TARGET_BYTES
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
-from shardscope_telemetry import events
+from shardscope_telemetry.emit import events
 
 _MAGIC = b"PAR1"
 _GAP_BYTES = 8 << 10  # cheaper to fetch than to ask again for what follows

@@ -7,7 +7,7 @@ from zlib import adler32
 from shardscope.errors import CorruptDataError
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_bulk import BLOCK, ordinary_members
-from shardscope_telemetry import events
+from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
 

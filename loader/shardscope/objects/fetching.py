@@ -13,7 +13,8 @@ from shardscope.objects.movement import Movement
 from shardscope.storage.failures import ABSENT
 from shardscope.stream import rules
 from shardscope.stream.settings import Retry
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.objects.stores import Store
 from shardscope.stream.operation import Cancellation
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -12,7 +12,8 @@ from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client, shared_client
 from shardscope.stream.operation import Cancellation, Operation, Policy
 from shardscope.stream.settings import Options, Retry
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")

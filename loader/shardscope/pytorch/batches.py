@@ -15,7 +15,8 @@ from shardscope.plan.state import Progress
 from shardscope.pytorch import parcels
 from shardscope.pytorch.dataset import StreamingDataset, shared_zeros
 from shardscope.pytorch.readers import open_reader
-from shardscope_telemetry import catalogue, events, stages
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
 
 
 class Orders(NamedTuple):

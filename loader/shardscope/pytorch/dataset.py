@@ -8,9 +8,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardscope import checks
 from shardscope.cache.cache import CacheAccess
-from shardscope.catalog import listing
-from shardscope.catalog.discovery import ManifestChoice
-from shardscope.catalog.source import DatasetOptions, Source, split_options
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.plan import stable
 from shardscope.plan.deal import Layout
@@ -23,9 +20,13 @@ from shardscope.pytorch.readers import open_reader
 from shardscope.pytorch.recipe import Recipe
 from shardscope.pytorch.sample_pass import SamplePass
 from shardscope.pytorch.samples import Ingredient
+from shardscope.sources import listing
+from shardscope.sources.discovery import ManifestChoice
+from shardscope.sources.source import DatasetOptions, Source, split_options
 from shardscope.storage import urls
 from shardscope.stream.client import Client
-from shardscope_telemetry import events, identity
+from shardscope_telemetry import identity
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.process import pickling_for_child
 from shardscope_telemetry.redact import printable, public_url
 

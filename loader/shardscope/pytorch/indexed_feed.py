@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardscope.catalog.source import Source
 from shardscope.errors import CorruptDataError
 from shardscope.formats.base import Damaged
 from shardscope.plan.sequence import Piece, Window
 from shardscope.pytorch.windows import Feed, OpenWindow
+from shardscope.sources.source import Source
 from shardscope.stream.prefetch import Prefetcher
-from shardscope_telemetry import catalogue, events, stages
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.redact import public_url
 
 

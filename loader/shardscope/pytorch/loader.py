@@ -13,7 +13,7 @@ from shardscope.plan.state import Progress
 from shardscope.pytorch import frameworks, receipts
 from shardscope.pytorch.dataset import StreamingDataset
 from shardscope.pytorch.workers import Workers
-from shardscope_telemetry import trainer, watched
+from shardscope_telemetry.emit import trainer, watched
 
 
 class _Pass(Iterator[Any]):

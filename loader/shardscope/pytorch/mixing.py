@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardscope import checks
-from shardscope.catalog.discovery import UNUSED_MANIFESTS
 from shardscope.errors import ConfigurationError
 from shardscope.formats.base import ScannedFormat
 from shardscope.plan import stable
 from shardscope.pytorch.dataset import StreamingDataset
 from shardscope.pytorch.recipe import Recipe
-from shardscope_telemetry import events
+from shardscope.sources.discovery import UNUSED_MANIFESTS
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.redact import printable
 

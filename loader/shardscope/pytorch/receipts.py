@@ -11,7 +11,8 @@ from shardscope.plan.sequence import Piece
 from shardscope.plan.state import Progress
 from shardscope.pytorch.batches import Delivery
 from shardscope.pytorch.dataset import StreamingDataset
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 
 class PassRecord:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardscope.catalog.source import Source
 from shardscope.errors import ConfigurationError, CorruptDataError, TransformError
 from shardscope.formats.base import Damaged
 from shardscope.plan import stable
 from shardscope.plan.sequence import Piece, Window
 from shardscope.pytorch.indexed_feed import indexed_feed
 from shardscope.pytorch.scan_feed import ScanOrder, scan_feed
-from shardscope_telemetry import catalogue, events, stages
+from shardscope.sources.source import Source
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
 
 _NEARLY_ALL = 0.9
 _FIRST_SUSPICION = 100  # skipped samples

@@ -9,12 +9,12 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from shardscope.catalog.source import Source
 from shardscope.formats.base import RUN_BYTES, Damaged, Position, Run, ScannedFormat
 from shardscope.plan import stable
 from shardscope.plan.sequence import RECORD_OVERHEAD
 from shardscope.pytorch.windows import Feed, OpenWindow
-from shardscope_telemetry import stages
+from shardscope.sources.source import Source
+from shardscope_telemetry.emit import stages
 from shardscope_telemetry.redact import public_url
 
 _LANES = 8

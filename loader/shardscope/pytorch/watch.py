@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar, cast
 
 from shardscope.errors import ConfigurationError
-from shardscope_telemetry import events, settings
-from shardscope_telemetry.trainer import timed_pass
-from shardscope_telemetry.watched import classified
+from shardscope_telemetry import settings
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.trainer import timed_pass
+from shardscope_telemetry.emit.watched import classified
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options, ReadAhead, Retry, watchdog_from
 from shardscope.stream.tasks import Task
 from shardscope.stream.transfer import Transfer
-from shardscope_telemetry import stages
+from shardscope_telemetry.emit import stages
 
 T = TypeVar("T")
 Errors = tuple[type[Exception], ...]

@@ -17,7 +17,7 @@ from shardscope.stream.operation import Operation, Policy
 from shardscope.stream.read_ahead import ChunkedObjects, chunks_of
 from shardscope.stream.settings import MIB, Options, Retry, Watchdog, watchdog_from
 from shardscope.stream.transfer import Transfer
-from shardscope_telemetry import stages
+from shardscope_telemetry.emit import stages
 from shardscope_telemetry.redact import public_url
 
 

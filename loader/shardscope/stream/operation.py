@@ -16,7 +16,8 @@ from shardscope.storage.transport import CONNECT_SECONDS
 from shardscope.stream import rules
 from shardscope.stream.settings import Retry, Watchdog
 from shardscope.stream.watchdog import Pace, Watch, patrol
-from shardscope_telemetry import catalogue, events, identity
+from shardscope_telemetry import catalogue, identity
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")

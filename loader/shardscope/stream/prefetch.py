@@ -13,7 +13,7 @@ from shardscope.stream.buffers import release_spares
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.tasks import Slot, Task
 from shardscope.stream.watchdog import patrol
-from shardscope_telemetry import stages
+from shardscope_telemetry.emit import stages
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import MIB, ReadAhead
 from shardscope.stream.tasks import Task
 from shardscope.stream.transfer import Transfer
-from shardscope_telemetry import stages
+from shardscope_telemetry.emit import stages
 
 # What is on disk needs no reserve against the network, so a cached range takes this much more of the budget.
 _CACHED_WEIGHT = 4

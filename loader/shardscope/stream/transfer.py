@@ -5,7 +5,8 @@ import time
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, Body, ObjectInfo, Readable, TransientError
 from shardscope.stream.operation import Cancellation, Operation, Policy
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 _TELLING_BYTES = 256 << 10  # fewer say more about latency than about rate
 _REPORT_BYTES = 4 << 20

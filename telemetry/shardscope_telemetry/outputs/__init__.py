@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardscope_telemetry import events, settings
+from shardscope_telemetry import settings
+from shardscope_telemetry.emit import events
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 
 def otlp_endpoint(signal: str) -> str:

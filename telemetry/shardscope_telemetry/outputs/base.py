@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from shardscope_telemetry.recorder import Report
+from shardscope_telemetry.emit.recorder import Report
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 
 class Output:

@@ -9,16 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shardscope_telemetry import events, identity, settings
+from shardscope_telemetry import identity, settings
 from shardscope_telemetry.catalogue import SPANS
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.recorder import Note, Report, SpanRecord
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.process import PerProcess
-from shardscope_telemetry.recorder import Note, Report, SpanRecord
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.stats import Stats, stats_of
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 REPEATS_ALLOWED = 5
 REPEAT_WINDOW_SECONDS = 60.0

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from shardscope_telemetry import events, settings
+from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import METRICS
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.recorder import Report, SpanRecord
 from shardscope_telemetry.ledger import Ledger, Series
 from shardscope_telemetry.outputs import otlp_data, otlp_endpoint
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.outputs.otlp_encoder import SpanBatch
 from shardscope_telemetry.outputs.otlp_sender import Sender
-from shardscope_telemetry.recorder import Report, SpanRecord
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 EXIT_SECONDS = 0.7
 

@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from shardscope_telemetry.catalogue import METRICS
+from shardscope_telemetry.emit.recorder import Attributes, SpanRecord
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.recorder import Attributes, SpanRecord
 from shardscope_telemetry.redact import printable
 
 _SCOPE = InstrumentationScope("shardscope")

@@ -15,8 +15,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 
+from shardscope_telemetry.emit.recorder import SpanRecord
 from shardscope_telemetry.outputs import otlp_data
-from shardscope_telemetry.recorder import SpanRecord
 
 
 @dataclass(frozen=True)

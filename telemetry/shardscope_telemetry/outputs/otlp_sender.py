@@ -11,7 +11,8 @@ from typing import Any
 
 from opentelemetry import context
 
-from shardscope_telemetry import events, settings
+from shardscope_telemetry import settings
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.outputs import otlp_encoder, otlp_endpoint
 
 _PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}

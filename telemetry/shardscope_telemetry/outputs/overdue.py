@@ -3,15 +3,16 @@
 import time
 from typing import TYPE_CHECKING
 
-from shardscope_telemetry import events, settings
+from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import TRAINER_WAITING
-from shardscope_telemetry.exporter import EXPORT_INTERVAL
+from shardscope_telemetry.collect.receiver import ProcessState
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.exporter import EXPORT_INTERVAL
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output
-from shardscope_telemetry.receiver import ProcessState
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 OVERDUE_SECONDS = 30.0  # collectives time out after 10 minutes (NCCL) or 30 (Gloo)
 

@@ -10,13 +10,14 @@ import prometheus_client
 from prometheus_client.core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
-from shardscope_telemetry import events, settings
+from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import METRICS, Metric
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.redact import printable
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 
 def _family(metric: Metric) -> Family:

@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardscope_telemetry import catalogue, events, quick_json, record, settings
+from shardscope_telemetry import catalogue, quick_json, record, settings
+from shardscope_telemetry.collect.receiver import Snapshot
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.recorder import Report, SpanRecord
 from shardscope_telemetry.outputs.base import Output
-from shardscope_telemetry.receiver import Snapshot
-from shardscope_telemetry.recorder import Report, SpanRecord
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 MAX_MB = 16.0  # of spans, for each rank
 MAX_POINTS = 480

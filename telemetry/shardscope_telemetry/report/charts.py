@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.exporter import EXPORT_INTERVAL
+from shardscope_telemetry.emit.exporter import EXPORT_INTERVAL
 from shardscope_telemetry.record import Point, RankRecord, RecordedSpan
 from shardscope_telemetry.report.lanes import by_worker, into_lanes
 from shardscope_telemetry.report.markup import Markup, duration, legend, tag

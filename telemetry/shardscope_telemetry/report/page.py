@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.diagnosis import STAGE_NAMES, Diagnosis, judge
+from shardscope_telemetry.explain.diagnosis import STAGE_NAMES, Diagnosis, judge
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import RankRecord, RecordedSpan
 from shardscope_telemetry.report import charts

@@ -6,7 +6,8 @@ from typing import Any
 from shardscope.pytorch.recipe import Recipe
 from shardscope.pytorch.samples import SampleMaker, Skipped
 from shardscope.pytorch.windows import Feed
-from shardscope_telemetry import catalogue, events, stages
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
 
 ENDLESS = 1 << 60
 

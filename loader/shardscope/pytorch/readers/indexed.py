@@ -9,7 +9,8 @@ from shardscope.plan.state import Progress
 from shardscope.pytorch.indexed_feed import indexed_feed
 from shardscope.pytorch.readers.base import ENDLESS, Reader
 from shardscope.pytorch.recipe import Recipe
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 
 class _SegmentFeed:

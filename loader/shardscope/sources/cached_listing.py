@@ -3,13 +3,13 @@
 import dataclasses
 
 from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
-from shardscope.catalog.discovery import Catalog, ManifestChoice, described, discover
 from shardscope.errors import UnavailableError
 from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable
+from shardscope.sources.discovery import Catalog, ManifestChoice, described, discover
 from shardscope.storage import urls
 from shardscope.stream.client import Client
-from shardscope_telemetry import events
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 _OFFLINE_SECONDS = 3.0

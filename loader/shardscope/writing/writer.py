@@ -7,17 +7,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, Unpack
 
 from shardscope import checks
-from shardscope.catalog.cutting import Tap, microshards_of
-from shardscope.catalog.listing import has_shard_suffix, is_hidden
 from shardscope.errors import ConfigurationError
 from shardscope.formats import fields
 from shardscope.formats.tar import Tar
 from shardscope.plan.manifest import MANIFEST_NAME, UNFINISHED, Entry, Manifest, Shard
 from shardscope.plan.sizing import Sizing
+from shardscope.sources.listing import has_shard_suffix, is_hidden
 from shardscope.storage import urls
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.settings import Options
+from shardscope.writing.cutting import Tap, microshards_of
 
 SHARD_BYTES = "256MiB"
 

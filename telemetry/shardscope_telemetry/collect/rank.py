@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from shardscope_telemetry import channel, events, identity, outputs
+from shardscope_telemetry import identity, outputs
 from shardscope_telemetry.catalogue import TELEMETRY_DROPPED
-from shardscope_telemetry.links import EpochLinks
+from shardscope_telemetry.collect.links import EpochLinks
+from shardscope_telemetry.collect.receiver import Receiver, Snapshot
+from shardscope_telemetry.emit import channel, events
+from shardscope_telemetry.emit.recorder import MAX_QUEUED, Recorder, Report
 from shardscope_telemetry.outputs.base import Output
-from shardscope_telemetry.receiver import Receiver, Snapshot
-from shardscope_telemetry.recorder import MAX_QUEUED, Recorder, Report
 from shardscope_telemetry.settings import Settings
 
 TICK_SECONDS = 0.25

@@ -5,7 +5,7 @@ import socket
 import threading
 
 from shardscope_telemetry import quick_json
-from shardscope_telemetry.recorder import Recorder
+from shardscope_telemetry.emit.recorder import Recorder
 
 EXPORT_INTERVAL = 0.5
 LAST_WORDS_SECONDS = 1.0

@@ -10,13 +10,14 @@ import socket
 import threading
 from typing import TYPE_CHECKING, Any
 
-from shardscope_telemetry import channel, identity, settings
-from shardscope_telemetry.exporter import Exporter
+from shardscope_telemetry import identity, settings
+from shardscope_telemetry.emit import channel
+from shardscope_telemetry.emit.exporter import Exporter
+from shardscope_telemetry.emit.recorder import Note, Recorder, SpanContext
 from shardscope_telemetry.process import PerProcess
-from shardscope_telemetry.recorder import Note, Recorder, SpanContext
 
 if TYPE_CHECKING:
-    from shardscope_telemetry.rank import Rank
+    from shardscope_telemetry.collect.rank import Rank
 
 _NO_RANK = (
     "This DataLoader's workers have no one to report to, so their numbers are lost. "
@@ -62,7 +63,7 @@ class Runtime:
             if not self.enabled or identity.is_worker():
                 return None
             if self.rank is None:
-                from shardscope_telemetry.rank import Rank  # workers need none of it
+                from shardscope_telemetry.collect.rank import Rank  # workers need none of it
 
                 if self._exporter:
                     self._exporter.close()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardscope.catalog.writer import ShardWriter, is_key
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.plan import stable
 from shardscope.storage import urls
 from shardscope.stream.client import Client
+from shardscope.writing.writer import ShardWriter, is_key
 
 CLASSES_NAME = "_classes.json"
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from time import perf_counter, process_time
 from typing import TypeVar
 
-from shardscope_telemetry import events
 from shardscope_telemetry.catalogue import WATCHED_WAIT
+from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
-from shardscope_telemetry import events
 from shardscope_telemetry.catalogue import (
     BATCHES,
     EPOCH,
@@ -20,6 +19,7 @@ from shardscope_telemetry.catalogue import (
     TRAINER_WAITING,
     WAIT_CAUSES,
 )
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.loaders import loaders
 
 T = TypeVar("T")

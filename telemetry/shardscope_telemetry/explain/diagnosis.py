@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.runtime import runtime
 from shardscope_telemetry.stats import Stats, stats_of
 
 # Waiting is worth a verdict above the first share; under a second in all, only above the second.

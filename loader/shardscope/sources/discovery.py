@@ -5,21 +5,21 @@ import json
 import os
 from dataclasses import dataclass, replace
 
-from shardscope.catalog import listing
-from shardscope.catalog.detect import detect, make_format, shards_of
-from shardscope.catalog.listing import Selection
 from shardscope.errors import ConfigurationError, NotFoundError, ObjectChangedError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import FormatOptions, ScannedFormat
 from shardscope.plan import versions
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
+from shardscope.sources import listing
+from shardscope.sources.detect import detect, make_format, shards_of
+from shardscope.sources.listing import Selection
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.tasks import Task
-from shardscope_telemetry import events
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 # None looks beside the data, False ignores what is there, and a location names one.

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Iterator
 from time import perf_counter
 
-from shardscope_telemetry import events
 from shardscope_telemetry.catalogue import STAGE_SECONDS
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.recorder import Activity
+from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Tally
 from shardscope_telemetry.process import PerProcess
-from shardscope_telemetry.recorder import Activity
 from shardscope_telemetry.redact import public_url
-from shardscope_telemetry.runtime import runtime
 
 
 class StageClock:

@@ -8,8 +8,7 @@ from typing import Any
 
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import Metric, SpanKind
-from shardscope_telemetry.ledger import Tally, series_of
-from shardscope_telemetry.recorder import (
+from shardscope_telemetry.emit.recorder import (
     Attributes,
     GaugeValue,
     Level,
@@ -18,8 +17,9 @@ from shardscope_telemetry.recorder import (
     SpanContext,
     SpanRecord,
 )
+from shardscope_telemetry.emit.runtime import runtime
+from shardscope_telemetry.ledger import Tally, series_of
 from shardscope_telemetry.redact import public_url, redact
-from shardscope_telemetry.runtime import runtime
 
 
 def add(metric: Metric, value: float = 1, **labels: str) -> None:

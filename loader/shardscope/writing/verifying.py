@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardscope.catalog import listing
-from shardscope.catalog.discovery import ManifestChoice
-from shardscope.catalog.source import Source
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError
 from shardscope.formats.base import FormatOptions
+from shardscope.sources import listing
+from shardscope.sources.discovery import ManifestChoice
+from shardscope.sources.source import Source
 from shardscope.stream.client import Client
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options

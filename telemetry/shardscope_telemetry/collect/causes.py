@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from shardscope_telemetry.catalogue import STAGE_SECONDS, TRAINER_WAIT, WAIT_CAUSES
+from shardscope_telemetry.emit.recorder import Report
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import loaders
-from shardscope_telemetry.recorder import Report
 
 
 def share_out(waited: float, workers: Iterable[Mapping[str, float]]) -> dict[str, float]:

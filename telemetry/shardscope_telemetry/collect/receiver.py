@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shardscope_telemetry import channel, quick_json
+from shardscope_telemetry import quick_json
 from shardscope_telemetry.catalogue import METRICS, TRAINER_WAIT, TRAINER_WAITING, WAIT_CAUSES
-from shardscope_telemetry.causes import Window, share_out
+from shardscope_telemetry.collect.causes import Window, share_out
+from shardscope_telemetry.emit import channel
+from shardscope_telemetry.emit.recorder import Activity, Recorder, Report
 from shardscope_telemetry.ledger import Ledger, Series
-from shardscope_telemetry.recorder import Activity, Recorder, Report
 
 ANSWER_SECONDS = 0.5
 WINDOW_SECONDS = 1.0

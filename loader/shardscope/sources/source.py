@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 from shardscope.cache.cache import CacheAccess
-from shardscope.catalog.cached_listing import discover_with_cache
-from shardscope.catalog.detect import make_format
-from shardscope.catalog.discovery import INDEX_AGAIN, ManifestChoice, discover
 from shardscope.errors import CorruptDataError, ObjectChangedError
 from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
+from shardscope.sources.cached_listing import discover_with_cache
+from shardscope.sources.detect import make_format
+from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.read_ahead import ChunkedObjects
 from shardscope.stream.settings import Options, ReadAhead
 from shardscope.stream.tasks import Task
-from shardscope_telemetry import catalogue, events
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 _DOWNLOADS = 2  # of a microshard whose hash is wrong, before the object itself takes the blame

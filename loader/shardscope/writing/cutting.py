@@ -13,7 +13,7 @@ from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.read_ahead import ChunkedObjects
-from shardscope_telemetry import events
+from shardscope_telemetry.emit import events
 
 SHARDS_AT_ONCE = 4
 _STEP = 1 << 20  # the most that a microshard runs over its size, unless its last sample is larger

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from shardscope import checks
-from shardscope.catalog.listing import Selection
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import Format, FormatOptions
 from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
+from shardscope.sources.listing import Selection
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT

@@ -10,10 +10,6 @@ from dataclasses import dataclass
 from typing import TypeVar, Unpack
 
 from shardscope import checks
-from shardscope.catalog import listing
-from shardscope.catalog.cutting import SHARDS_AT_ONCE, cut
-from shardscope.catalog.detect import detect, make_format
-from shardscope.catalog.discovery import described, discover, manifest_url
 from shardscope.errors import ConfigurationError, CorruptDataError, CredentialsError, UnavailableError
 from shardscope.formats.base import FormatOptions, ScannedFormat
 from shardscope.plan import stable
@@ -27,6 +23,9 @@ from shardscope.plan.manifest import (
     parse_entry,
 )
 from shardscope.plan.sizing import TARGET_BYTES, Sizing
+from shardscope.sources import listing
+from shardscope.sources.detect import detect, make_format
+from shardscope.sources.discovery import described, discover, manifest_url
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -34,7 +33,9 @@ from shardscope.stream.operation import Cancellation
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options
 from shardscope.stream.tasks import Task
-from shardscope_telemetry import events, identity
+from shardscope.writing.cutting import SHARDS_AT_ONCE, cut
+from shardscope_telemetry import identity
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")

@@ -1,1 +1,0 @@
-"""Datasets as they lie in a store: finding, fetching, indexing and writing their shards."""

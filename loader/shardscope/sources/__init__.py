@@ -1,0 +1,1 @@
+"""Finding a dataset in a store: listings, manifests, and its bytes."""

@@ -1,0 +1,1 @@
+"""Making shards and manifests: index, verify, pack and ShardWriter."""

@@ -1,0 +1,1 @@
+"""In the rank: the receiver and the totals."""

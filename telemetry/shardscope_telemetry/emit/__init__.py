@@ -1,0 +1,1 @@
+"""What any process calls to record things: events, stage clocks and its exporter."""
