@@ -14,6 +14,7 @@ from shardscope.plan import stable
 from shardscope.plan.sequence import RECORD_OVERHEAD
 from shardscope.pytorch.windows import Feed, OpenWindow
 from shardscope.sources.source import Source
+from shardscope.stream.settings import ReadAhead
 from shardscope_telemetry.emit import stages
 from shardscope_telemetry.redact import public_url
 
@@ -94,7 +95,13 @@ class _Lane:
         self._finished, self._position = place[0], Position(*place[1:])  # type: ignore[arg-type]
         offset = 0 if self._position.compressed else self._position.offset
         starts = zip(shards[self._finished :], itertools.chain([offset], itertools.repeat(0)), strict=False)
-        self._objects = source.chunks(starts, window_bytes, readers)
+        whole = source.client.read_ahead
+        settings = ReadAhead(
+            whole.share(window_bytes, readers),
+            max(whole.range_bytes // 2, 1) if readers > 1 else whole.range_bytes,
+            max(whole.connections // readers, min(whole.connections, 2)),
+        )
+        self._objects = source.chunks(starts, settings)
         self._objects.start()
         self._runs: Iterator[Run] | None = None
 

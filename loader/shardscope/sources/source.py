@@ -1,5 +1,6 @@
 """One dataset's bytes: from the cache or the store, and checked before anyone sees them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
@@ -15,7 +16,8 @@ from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
-from shardscope.stream.read_ahead import ChunkedObjects
+from shardscope.stream.ranges import aligned
+from shardscope.stream.read_ahead import Adapter, ChunkedObjects
 from shardscope.stream.settings import Options, ReadAhead
 from shardscope.stream.tasks import Task
 from shardscope_telemetry import catalogue
@@ -74,18 +76,13 @@ class Source:
         return self.manifest
 
     def chunks(
-        self, starts: Iterable[tuple[int, int]], window_bytes: int | None, readers: int
+        self, starts: Iterable[tuple[int, int]], settings: ReadAhead, adapt: Adapter | None = None
     ) -> ChunkedObjects:
-        """Whole shards, each from an offset, with a share of the budget that `readers` like it have."""
-        whole = self.client.read_ahead
-        small = readers > 1 or self._cache is not None
-        settings = ReadAhead(
-            whole.share(window_bytes, readers),
-            self._scan_range if small else whole.range_bytes,
-            max(whole.connections // readers, min(whole.connections, 2)),
-        )
+        """Whole shards, each from an offset. A cache has its own size of range."""
+        if self._cache:
+            settings = dataclasses.replace(settings, range_bytes=self._scan_range)
         objects = ((self.files[shard], start) for shard, start in starts)
-        return ChunkedObjects(self.client, objects, settings, self if self._cache else None)
+        return ChunkedObjects(self.client, objects, settings, self if self._cache else None, adapt=adapt)
 
     def has_range(self, file: ObjectInfo, start: int, end: int) -> bool:
         return self._cache is not None and self._cache.has(_range_key(file, start, end))
@@ -107,7 +104,7 @@ class Source:
             # The mark keeps a shard that really is damaged from being fetched in every epoch.
             mark, size, step = f"doubted-{_range_key(file, 0, 0)}", file.size or 0, self._scan_range
             if not self._cache.has(mark):
-                self._cache.remove(_range_key(file, at, min(at + step, size)) for at in range(0, size, step))
+                self._cache.remove(_range_key(file, *span) for span in aligned(0, size, step))
                 self._cache.write(mark, [])
 
     def locate(self, number: int) -> tuple[ObjectInfo, Shard, Microshard]:

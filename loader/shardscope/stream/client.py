@@ -17,6 +17,7 @@ from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Store
 from shardscope.storage.http import HttpStore
 from shardscope.storage.local import LocalStore
 from shardscope.storage.s3 import S3Store
+from shardscope.stream import ranges
 from shardscope.stream.buffers import new_buffer
 from shardscope.stream.operation import Cancellation, Operation, Policy
 from shardscope.stream.prefetch import Prefetcher
@@ -103,8 +104,8 @@ class Client:
             if len(view) <= step * 3 // 2 or info.version is None or not info.ranged:
                 return read_part(start, view, cancellation)
             tasks = (
-                Task(info.url, 0, functools.partial(read_part, start + at, view[at : at + step]))
-                for at in range(0, len(view), step)
+                Task(info.url, 0, functools.partial(read_part, start + at, view[at:end]))
+                for at, end in ranges.split(0, len(view), step)
             )
             with Prefetcher(tasks, 0, self.read_ahead.connections, None, cancellation) as counts:
                 return sum(counts)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from shardscope.storage.base import ObjectInfo
+from shardscope.stream import ranges
 from shardscope.stream.buffers import new_buffer
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
@@ -17,6 +18,9 @@ from shardscope_telemetry.emit import stages
 
 # What is on disk needs no reserve against the network, so a cached range takes this much more of the budget.
 _CACHED_WEIGHT = 4
+
+# Stands between a range's task and the prefetcher, for a caller that keeps results its own way.
+Adapter = Callable[[Task[Any]], Task[Any]]
 
 
 class RangeCache(Protocol):
@@ -58,11 +62,13 @@ class ChunkedObjects:
         settings: ReadAhead,
         cached: RangeCache | None = None,
         within: Cancellation | None = None,
+        adapt: Adapter | None = None,
     ) -> None:
         self._client = client
         self._settings = settings
         self._cached = cached
-        self._ranges_planned = 0
+        self._sizes = ranges.growing(MIB, settings.range_bytes)
+        self._adapt = adapt
         self._in_object = False
         dataset = None if within else client.policy.dataset
         self._described = Prefetcher(self._describe(objects), 4, 2, dataset, within)
@@ -120,22 +126,17 @@ class ChunkedObjects:
         if info.size is None or not (info.ranged or (self._cached and info.size <= step)):
             yield Task.ready(_Unranged(info, start))
             return
-        while start < info.size:
-            if self._cached:
-                first = start - start % step
-                end = min(first + step, info.size)
-            else:
-                # Small ranges first, for a quick first batch.
-                first, end = (
-                    start,
-                    min(start + min(step, MIB << min(self._ranges_planned // 3, 20)), info.size),
-                )
-            self._ranges_planned += 1
+        spans = (
+            ranges.aligned(start, info.size, step)
+            if self._cached
+            else ranges.split(start, info.size, self._sizes)
+        )
+        for first, end in spans:
             weight = _CACHED_WEIGHT if self._cached and self._cached.has_range(info, first, end) else 1
-            read = functools.partial(self._read, info, first, start, end)
+            read = functools.partial(self._read, info, first, max(first, start), end)
             repeatable = not self._cached and self._client.may_race(info.url)
-            yield Task(info.url, weight * (end - first), read, repeatable=repeatable)
-            start = end
+            task = Task(info.url, weight * (end - first), read, repeatable=repeatable)
+            yield self._adapt(task) if self._adapt else task
 
     def _read(self, info: ObjectInfo, first: int, start: int, end: int, within: Cancellation) -> memoryview:
         read = self._cached.read_range if self._cached else self._client.read
