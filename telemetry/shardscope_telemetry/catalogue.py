@@ -15,6 +15,7 @@ class Metric:
     name: str
     kind: Literal["counter", "gauge", "histogram"]
     help: str
+    # Each label's values; none for a label that holds the user's own text.
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     per_dataset: bool = True
     buckets: tuple[float, ...] = ()
@@ -142,6 +143,31 @@ SAMPLES_REPEATED = Metric(
     "counter",
     "Samples given again: to keep ranks even, to stand in for a skipped one, or to fill a mix.",
     {"reason": ("uneven", "replacement", "mix")},
+)
+SAMPLES_FILTERED = Metric("shardscope_samples_filtered_total", "counter", "Samples that a filter rejected.")
+PIPELINE_SECONDS = Metric(
+    "shardscope_pipeline_seconds_total",
+    "counter",
+    "Time in each named stage, without the stages before it. It is part of the `transform` time.",
+    {"name": ()},
+)
+PIPELINE_ITEMS = Metric(
+    "shardscope_pipeline_items_total",
+    "counter",
+    "Items that went into each named stage, and that came out.",
+    {"name": (), "direction": ("in", "out")},
+)
+PACKED_TOKENS = Metric(
+    "shardscope_packed_tokens_total", "counter", "Tokens in packed sequences.", {"kind": ("real", "padding")}
+)
+DOCUMENTS_CUT = Metric(
+    "shardscope_documents_cut_total", "counter", "Documents that packing cut to fit a sequence."
+)
+WORKER_RESTARTS = Metric(
+    "shardscope_worker_restarts_total",
+    "counter",
+    "Workers that died and were replaced, by whether a signal killed them or they exited.",
+    {"reason": ("signal", "exit")},
 )
 STAGE_SECONDS = Metric(
     "shardscope_stage_seconds_total",
@@ -273,6 +299,14 @@ LEASE = SpanKind(
     ("dataset", "lease", "peer", "window", "samples", "outcome"),
     counts=LEASES,
     level="info",
+)
+WORKER_RESTART = SpanKind(
+    "shardscope.worker.restart",
+    "A dead worker replaced; `sample` and `url` say what it was working on.",
+    "its epoch",
+    ("dataset", "reason", "partition", "signal", "exit_code", "sample", "url"),
+    counts=WORKER_RESTARTS,
+    level="warning",
 )
 _TREE = ("url", "object_id", "direction", "objects", "bytes", "outcome")
 PUSH = SpanKind("shardscope.objects.push", "A tree pushed.", _APPLICATION, _TREE, OBJECT_TREES, "info")

@@ -12,8 +12,8 @@ _PAGE = """\
 ## Metrics
 
 Names are the same scraped from `/metrics` or pushed over OTLP. Every series has `run` and `rank` and sums the
-rank's workers. Counters start at 0. Reads outside any dataset, such as `shardscope.open`, have an empty
-`dataset`.
+rank's workers. Counters start at 0, but for those with a `name`, which appear when their stage first runs.
+Reads outside any dataset, such as `shardscope.open`, have an empty `dataset`.
 
 | name | type | other labels | meaning |
 |---|---|---|---|
@@ -31,7 +31,7 @@ same name, at the level shown or, if it went wrong, as a warning.
 
 
 def _labels(metric: Metric) -> str:
-    listed = [f"`{name}`: {', '.join(values)}" for name, values in metric.labels.items()]
+    listed = [f"`{name}`: {', '.join(values) or 'your text'}" for name, values in metric.labels.items()]
     return "; ".join(["`dataset`"] * metric.per_dataset + listed)
 
 

@@ -35,6 +35,8 @@ class Stats:
     wait_seconds: float = 0.0
     step_seconds: float = 0.0
     telemetry_dropped: int = 0
+    worker_restarts: int = 0
+    samples_filtered: int = 0
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         names = (field.name for field in dataclasses.fields(self))
@@ -73,6 +75,8 @@ def stats_of(ledger: Ledger, seconds: float) -> Stats:
         wait_seconds=float(ledger.total(metrics.TRAINER_WAIT)),
         step_seconds=float(ledger.total(metrics.TRAINER_STEP)),
         telemetry_dropped=count(metrics.TELEMETRY_DROPPED),
+        worker_restarts=count(metrics.WORKER_RESTARTS),
+        samples_filtered=count(metrics.SAMPLES_FILTERED),
     )
 
 

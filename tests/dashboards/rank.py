@@ -9,6 +9,8 @@ import numpy as np
 
 import shardscope
 from shardscope.testing.store import Issuer
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
 
 issuer_url, cache_dir = sys.argv[1:]
 access = {
@@ -21,6 +23,9 @@ lease = shardscope.leases.LeasePlanner(max_microshards=1).lease(
     dataset.view, run="live", window=0, peer=url, budget=1e9, now=time.time()
 )
 leased = shardscope.StreamingDataset("s3://bucket/train/", name="leased", lease=lease, **access)
+# A counter with a `name` has no series until it is added to, and Prometheus must see it at zero first.
+for direction in ("in", "out"):
+    events.add(catalogue.PIPELINE_ITEMS, 0, dataset="train", name="is_good", direction=direction)
 print(url, flush=True)
 sys.stdin.readline()
 
@@ -30,6 +35,11 @@ for _ in range(2):
     for batch in loader:
         samples += len(batch["cls"])
         time.sleep(0.01)
+        events.add(catalogue.PIPELINE_SECONDS, 0.001, dataset="train", name="is_good")
+        for direction, items in {"in": 4, "out": 1}.items():
+            events.add(catalogue.PIPELINE_ITEMS, items, dataset="train", name="is_good", direction=direction)
+        for kind, tokens in {"real": 90, "padding": 10}.items():
+            events.add(catalogue.PACKED_TOKENS, tokens, dataset="train", kind=kind)
 list(shardscope.DataLoader(leased, batch_size=4))
 
 trees = f"s3://bucket/trees/{os.getpid()}/"

@@ -145,6 +145,8 @@ def test_headline_panels_agree_with_what_the_store_did(live, route):
     live.expect("overview", "Watchdog reconnects", reconnects, route)
     live.expect("overview", "Failed streams", 0, route)
     live.expect("overview", "Bad samples skipped", 0, route)
+    live.expect("overview", "Share kept", 0.25, route)
+    live.expect("overview", "Padding", 0.1, route)
     live.expect("storage", "Cache hit rate", 0.5, route)
     live.expect("credentials", "Time to expiry", HEALTHY.key_lifetime, route)
     live.expect("ranks", "Ranks reporting", 2, route)

@@ -4,7 +4,7 @@ from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
 from shardscope_dashboards.generator import thresholds as t
 from shardscope_dashboards.generator.layout import board
-from shardscope_dashboards.generator.queries import IN_RANGE, NOW, RANK, aggregate
+from shardscope_dashboards.generator.queries import IN_RANGE, NOW, RANK, aggregate, ratio
 from shardscope_telemetry import catalogue as c
 
 
@@ -13,7 +13,12 @@ def overview() -> Dashboard:
     return board(
         "Overview",
         question,
-        {question: _waiting(), "Delivery": _delivery(), "Where the time goes": _time()},
+        {
+            question: _waiting(),
+            "Delivery": _delivery(),
+            "Where the time goes": _time(),
+            "Named stages and packing": _pipeline(),
+        },
     )
 
 
@@ -128,6 +133,12 @@ def _delivery() -> list[list[p.Panel]]:
                 "Samples given again. Much `mix` means that a small dataset is seen many times an epoch.",
                 c.SAMPLES_REPEATED,
             ),
+            p.breakdown(
+                "Workers restarted",
+                "A dead worker is replaced, and no sample is lost. `signal` is often the out-of-memory "
+                "killer; the log names the signal and the sample.",
+                c.WORKER_RESTARTS,
+            ),
         ],
     ]
 
@@ -167,6 +178,61 @@ def _time() -> list[list[p.Panel]]:
                 "Telemetry dropped",
                 "Above 0, traces, logs or these dashboards have gaps. Training is not affected.",
                 c.TELEMETRY_DROPPED,
+            ),
+        ],
+    ]
+
+
+def _pipeline() -> list[list[p.Panel]]:
+    stage, legend = ("dataset", "name"), "{{name}} ({{dataset}})"
+    items_in, items_out = (NOW.rate(c.PIPELINE_ITEMS, stage, direction=way) for way in ("in", "out"))
+    return [
+        [
+            p.stat(
+                "Tokens a second",
+                "Packed tokens without padding, all ranks together.",
+                p.COUNT,
+                NOW.rate(c.PACKED_TOKENS, kind="real"),
+            ),
+            p.stat(
+                "Padding",
+                "The share of packed tokens in the time range that are padding. Larger blocks lower it.",
+                p.SHARE,
+                ratio(IN_RANGE.increase(c.PACKED_TOKENS, kind="padding"), IN_RANGE.increase(c.PACKED_TOKENS)),
+            ).no_value("no packing"),
+            p.stat(
+                "Documents cut",
+                "Documents that packing cut to fit a sequence in the time range.",
+                p.COUNT,
+                IN_RANGE.count(c.DOCUMENTS_CUT),
+            ),
+            p.stat(
+                "Samples filtered",
+                "Samples that a filter rejected in the time range.",
+                p.COUNT,
+                IN_RANGE.count(c.SAMPLES_FILTERED),
+            ),
+        ],
+        [
+            p.graph(
+                "Workers in each named stage",
+                "How many loading processes are in each stage, on average. If the trainer waits on "
+                "`transform`, speed up the thickest band.",
+                p.COUNT,
+                {legend: NOW.rate(c.PIPELINE_SECONDS, stage)},
+                stacked=True,
+            ),
+            p.graph(
+                "Items in and out",
+                "What each stage takes and gives, all ranks together.",
+                p.PER_SECOND,
+                {f"into {legend}": items_in, f"out of {legend}": items_out},
+            ),
+            p.graph(
+                "Share kept",
+                "Items out for each item in. For a filter, the share that it keeps.",
+                p.SHARE,
+                {legend: ratio(items_out, items_in)},
             ),
         ],
     ]
