@@ -41,7 +41,7 @@ class Cache:
 
     def __init__(self, folder: urls.Location, limit: int | str | None = None) -> None:
         self.folder = urls.normalize(folder)
-        if urls.kind(self.folder) != "local":
+        if not urls.abilities(self.folder).is_local:
             raise ConfigurationError(f"cache_dir must be a local folder, not {folder!r}.")
         self._limit = None if limit is None else checks.byte_size("cache_bytes", limit)
         self._entries = os.path.join(self.folder, _FOLDER)

@@ -61,7 +61,7 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
     logging.getLogger("shardscope").addHandler(logging.NullHandler())  # the findings tell of retries
     before, check = stats(), "credentials"
     try:
-        yield _credentials(client.refresher, url)
+        yield _credentials(client.refresher(url))
         check = "listing"
         objects, listed = _listing(client, url)
         yield listed
@@ -85,8 +85,8 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
         )
 
 
-def _credentials(refresher: Refresher | None, url: str) -> Finding:
-    if refresher is None or urls.kind(url) != "s3":
+def _credentials(refresher: Refresher | None) -> Finding:
+    if refresher is None:
         return Finding("credentials", "ok", "None are used.")
     expiry = refresher.current().expires_at
     if expiry is None:

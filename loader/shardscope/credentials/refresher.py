@@ -25,7 +25,7 @@ class Refresher:
     def __init__(
         self, source: Source = None, *, profile: str | None = None, settings: Refresh | None = None
     ) -> None:
-        _check(source, profile, settings)
+        self.check(source, profile, settings)
         self._arguments = (source, profile, settings)
         self._fixed = source if isinstance(source, Credentials) else None
         provider = FromCallable(source) if callable(source) else AwsChain(profile)
@@ -33,6 +33,23 @@ class Refresher:
         self._keeper = PerProcess(functools.partial(Keeper, self._estate))
         if self._fixed:
             self._fixed.hide()
+
+    @staticmethod
+    def check(source: object, profile: object, settings: object) -> None:
+        # Types, not values: what was passed by mistake is likely to be a secret.
+        if not (source is None or isinstance(source, Credentials) or callable(source)):
+            raise ConfigurationError(
+                "credentials must be a shardscope.Credentials or a callable that returns one, "
+                f"not {type(source).__name__}."
+            )
+        if profile is not None and not (isinstance(profile, str) and profile):
+            raise ConfigurationError(f"profile must be the name of an AWS profile, not {profile!r}.")
+        if profile is not None and source is not None:
+            raise ConfigurationError(
+                "Pass credentials= or profile=, not both: each says where keys come from."
+            )
+        if not (settings is None or isinstance(settings, Refresh)):
+            raise ConfigurationError(f"refresh must be a shardscope.Refresh, not {settings!r}.")
 
     def current(self, cancelled: Callable[[], bool] = lambda: False) -> Credentials:
         """Keys to sign with. Blocks only while there are no usable ones, and until `cancelled()`."""
@@ -68,18 +85,3 @@ class Refresher:
 
     def __repr__(self) -> str:
         return f"Refresher({'fixed keys' if self._fixed else self._estate.provider.name})"
-
-
-def _check(source: object, profile: object, settings: object) -> None:
-    # Types, not values: what was passed by mistake is likely to be a secret.
-    if not (source is None or isinstance(source, Credentials) or callable(source)):
-        raise ConfigurationError(
-            "credentials must be a shardscope.Credentials or a callable that returns one, "
-            f"not {type(source).__name__}."
-        )
-    if profile is not None and not (isinstance(profile, str) and profile):
-        raise ConfigurationError(f"profile must be the name of an AWS profile, not {profile!r}.")
-    if profile is not None and source is not None:
-        raise ConfigurationError("Pass credentials= or profile=, not both: each says where keys come from.")
-    if not (settings is None or isinstance(settings, Refresh)):
-        raise ConfigurationError(f"refresh must be a shardscope.Refresh, not {settings!r}.")

@@ -79,7 +79,7 @@ def require_writable(store: Store, purpose: str) -> None:
 class _UrlStore:
     def __init__(self, client: Client, folder: str) -> None:
         self.retry = client.policy.retry
-        self.writable = urls.kind(folder) != "http"
+        self.writable = urls.abilities(folder).writes
         self._client = client
         self._folder = folder
 
@@ -104,7 +104,7 @@ class _UrlStore:
         self._client.put(urls.join(self._folder, name), data, cancellation)
 
     def names(self, folder: str) -> list[str]:
-        if not self.writable:
+        if not urls.abilities(self._folder).lists:
             raise _cannot_list(self)
         prefix = urls.join(self._folder, folder)
         return [urls.relative(prefix, info.url) for info in self._client.list(prefix, Cancellation())]

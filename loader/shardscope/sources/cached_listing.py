@@ -25,8 +25,8 @@ def discover_with_cache(
 ) -> Catalog:
     """`pinned` is a manifest's id: a cached copy with that id needs no second look."""
     shaping = {name: repr(value) for name, value in options.items() if name != "decode"}
-    if on_s3 := any(urls.kind(each) == "s3" for each in locations):
-        shaping["store"] = client.s3_setting
+    if namespaces := {name for name in map(client.namespace, locations) if name is not None}:
+        shaping["store"] = " ".join(sorted(namespaces))
     key = CATALOG_PREFIX + stable.digest([*map(public_url, locations)], public_url(str(manifest)), shaping)
     stored = bytes(cache.read(key)[0] or b"")
     cache.prepare()
@@ -40,8 +40,9 @@ def discover_with_cache(
     asking = client.with_retry(brief) if stored else client
     try:
         # What cuts a job off from its store often cuts it off from the issuer of its keys too.
-        if stored and on_s3 and client.refresher and (outage := client.refresher.outage(_OFFLINE_SECONDS)):
-            raise UnavailableError(outage)
+        for refresher in set(map(client.refresher, locations)) if stored else ():
+            if refresher and (outage := refresher.outage(_OFFLINE_SECONDS)):
+                raise UnavailableError(outage)
         catalog = discover(asking, locations, manifest, options)
         if catalog.manifest is None:
             catalog = dataclasses.replace(catalog, files=described(asking, catalog.files))

@@ -54,7 +54,7 @@ def detect(client: Client, selection: Selection, chosen: str | None) -> Detected
         )
     if found:
         return found
-    if selection.whole_folder and urls.kind(selection.root) == "http":
+    if selection.whole_folder and not urls.abilities(selection.root).lists:
         client.list(selection.root)  # raises, saying what to do instead
     if present:
         shards = shards_of(selection, present[0])

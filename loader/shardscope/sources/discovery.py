@@ -86,7 +86,7 @@ def discover(
 def manifest_url(location: urls.Location) -> str:
     """A manifest may be named by its folder, or by its file."""
     url = urls.normalize(location)
-    is_folder = public_url(url).endswith("/") or (urls.kind(url) == "local" and os.path.isdir(url))
+    is_folder = public_url(url).endswith("/") or (urls.abilities(url).is_local and os.path.isdir(url))
     return urls.join(url, MANIFEST_NAME) if is_folder else url
 
 

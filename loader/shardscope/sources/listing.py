@@ -45,7 +45,7 @@ def select(client: Client, locations: list[str]) -> list[Selection]:
         trusted |= urls.parent(location) in folders_of_files
         if (
             trusted
-            and urls.kind(location) != "local"
+            and not urls.abilities(location).is_local
             and not urls.glob(location)
             and not _is_folder(location)
         ):
@@ -85,7 +85,7 @@ def is_hidden(root: str, url: str) -> bool:
 
 def _exists_locally(location: str) -> bool:
     """Then it is a name, whatever braces or wildcards it holds."""
-    return urls.kind(location) == "local" and os.path.exists(location)
+    return urls.abilities(location).is_local and os.path.exists(location)
 
 
 def _is_folder(location: str) -> bool:
@@ -93,7 +93,7 @@ def _is_folder(location: str) -> bool:
 
 
 def _look_up(client: Client, location: str) -> Selection:
-    if urls.kind(location) == "http":
+    if not urls.abilities(location).lists:
         if _is_folder(location) or not (has_shard_suffix(location) or client.find(location, absent=ABSENT)):
             return Selection(urls.join(location, ""), whole_folder=True)
         return Selection(urls.parent(location), [client.stat(location)], named={location})
@@ -108,7 +108,7 @@ def _look_up(client: Client, location: str) -> Selection:
     if files := client.list(folder):
         return Selection(folder, files, whole_folder=True)
     # On S3 a prefix may also be the start of the names, as in s3://bucket/shard-
-    if urls.kind(location) == "s3" and folder != location:
+    if urls.abilities(location).has_name_prefixes and folder != location:
         files = [file for file in client.list(location) if "/" not in file.url[len(location) :]]
         if files:
             return Selection(urls.parent(location), files)

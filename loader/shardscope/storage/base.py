@@ -3,9 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, TypedDict
+
+from shardscope.credentials import Credentials, Refresh, Refresher
 
 Buffer = bytes | bytearray | memoryview
 
@@ -78,25 +81,81 @@ class Response:
 
 
 class Readable(Protocol):
+    """The part of a `Store` that a transfer needs."""
+
+    def get(
+        self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt
+    ) -> Response: ...
+
+
+class StoreOptions(TypedDict, total=False):
+    """The user's keyword arguments that say where a store is and how to get in."""
+
+    credentials: Credentials | Callable[[], Credentials] | None
+    endpoint_url: str | None
+    region: str | None
+    profile: str | None
+    anonymous: bool
+    requester_pays: bool
+    headers: Mapping[str, str] | None  # sent with requests to http(s):// URLs
+    refresh: Refresh | None
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a store can do. Code outside `storage` asks these, and never looks at a scheme."""
+
+    lists: bool = False
+    writes: bool = False
+    is_local: bool = False  # its URLs are paths that `os` understands
+    has_queries: bool = False  # names are percent-encoded, and `?` starts a query
+    has_name_prefixes: bool = False  # a location may be the start of names, as in s3://bucket/shard-
+
+
+class Store(ABC):
+    """Building one does no I/O. It is thread-safe, and survives fork and pickle."""
+
+    schemes: ClassVar[tuple[str, ...]]
+    abilities: ClassVar[Abilities]
+    root_noun: ClassVar[str] = "host"  # what follows `://`, for messages
+
+    refresher: Refresher | None = None
+    # Tells apart stores that have the same URLs, such as two S3 endpoints. None if the URL says it all.
+    namespace: str | None = None
+
+    def __init__(self, options: StoreOptions) -> None:  # noqa: B027 - a store may need no options
+        pass
+
+    @classmethod
+    def serves(cls, scheme: str) -> bool:
+        return scheme in cls.schemes
+
+    @classmethod  # noqa: B027
+    def check_options(cls, options: StoreOptions) -> None:
+        """Raise ConfigurationError for a mistake, so that it shows before the store is first used."""
+
+    @abstractmethod
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         """Open bytes `start` up to `end`. Past the end of the object, the body is empty."""
 
+    @abstractmethod
     def head(self, url: str, attempt: Attempt) -> ObjectInfo: ...
 
-
-class Store(Readable, Protocol):
+    @abstractmethod
     def list_page(
         self, prefix: str, token: str | None, attempt: Attempt
     ) -> tuple[list[ObjectInfo], str | None]:
         """Some of the objects whose URL starts with `prefix`, and the token for the next page."""
 
+    @abstractmethod
     def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
         """Store a whole object, or nothing."""
 
+    @abstractmethod
     def delete(self, url: str, attempt: Attempt) -> None:
         """Remove an object, if it is there."""
 
-    def close_idle(self) -> None:
+    def close_idle(self) -> None:  # noqa: B027 - a store may have no connections
         """Close the connections that nothing is using."""
 
 

@@ -1,25 +1,39 @@
 """Plain HTTP and HTTPS: reads only."""
 
-from collections.abc import Mapping
-
 import urllib3
 
 from shardscope.errors import ConfigurationError
 from shardscope.storage import failures
-from shardscope.storage.base import Attempt, Buffer, EmptyBody, ObjectInfo, Response
+from shardscope.storage.base import (
+    Abilities,
+    Attempt,
+    Buffer,
+    EmptyBody,
+    ObjectInfo,
+    Response,
+    Store,
+    StoreOptions,
+)
 from shardscope.storage.transport import SocketBody, Transport, basic_login, located, range_header, read_all
 from shardscope_telemetry.redact import public_url, remember_secret
 
 
-class HttpStore:
-    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
-        self._headers = dict(headers or {})
+class HttpStore(Store):
+    schemes = ("http", "https")
+    abilities = Abilities(has_queries=True)
+
+    def __init__(self, options: StoreOptions) -> None:
+        self._headers = dict(options.get("headers") or {})
         for name, value in self._headers.items():
-            if not isinstance(value, str) or "\n" in value or "\r" in value:
-                raise ConfigurationError(f"The header {name!r} must be one line of text. Strip its value.")
             if any(word in name.lower() for word in ("auth", "token", "key", "cookie")):
                 remember_secret(value.rpartition(" ")[2])
         self._transport = Transport()
+
+    @classmethod
+    def check_options(cls, options: StoreOptions) -> None:
+        for name, value in dict(options.get("headers") or {}).items():
+            if not isinstance(value, str) or "\n" in value or "\r" in value:
+                raise ConfigurationError(f"The header {name!r} must be one line of text. Strip its value.")
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         headers = dict(self._headers)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import failures
-from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Response, TransientError
+from shardscope.storage.base import Abilities, Attempt, Buffer, ObjectInfo, Response, Store, TransientError
 
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
 
@@ -59,7 +59,10 @@ class _FileBody:
         self._file.close()
 
 
-class LocalStore:
+class LocalStore(Store):
+    schemes = ("",)
+    abilities = Abilities(lists=True, writes=True, is_local=True)
+
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         with _translated(url):
             body = _FileBody(url, start)
@@ -86,9 +89,6 @@ class LocalStore:
     def delete(self, url: str, attempt: Attempt) -> None:
         with contextlib.suppress(NotFoundError), _translated(url):
             os.unlink(url)
-
-    def close_idle(self) -> None:
-        pass
 
 
 def _walk(folder: str, start: str, above: tuple[str, ...]) -> Iterator[ObjectInfo]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,11 +18,21 @@ from shardscope.credentials import Credentials, Refresher
 from shardscope.credentials.botocore_session import new_session
 from shardscope.errors import ConfigurationError, CredentialsError
 from shardscope.storage import failures
-from shardscope.storage.base import Attempt, Buffer, EmptyBody, ObjectInfo, Response, TransientError
+from shardscope.storage.base import (
+    Abilities,
+    Attempt,
+    Buffer,
+    EmptyBody,
+    ObjectInfo,
+    Response,
+    Store,
+    StoreOptions,
+    TransientError,
+)
 from shardscope.storage.caller_client import CallerBody, etag, get_arguments
+from shardscope.storage.s3_names import bucket_and_key
 from shardscope.storage.s3_route import Route
 from shardscope.storage.transport import SocketBody, Transport, located, range_header, read_all
-from shardscope.storage.urls import bucket_and_key
 from shardscope_telemetry.process import PerProcess
 
 # What botocore cannot pass along for us: the attempt, keys, payload and request of this thread's call.
@@ -72,24 +83,35 @@ class _Content(io.BytesIO):
         return [self.getvalue()]
 
 
-class S3Store:
-    def __init__(
-        self,
-        refresher: Refresher | None,  # None reads anonymously
-        endpoint_url: str | None = None,
-        region: str | None = None,
-        profile: str | None = None,
-        requester_pays: bool = False,
-    ) -> None:
-        self.refresher = refresher
-        self._endpoint_url = endpoint_url
-        self._region = region
-        self._profile = profile
-        self._always = {"RequestPayer": "requester"} if requester_pays else {}
+class S3Store(Store):
+    schemes = ("s3",)
+    abilities = Abilities(lists=True, writes=True, has_name_prefixes=True)
+    root_noun = "bucket"
+
+    def __init__(self, options: StoreOptions) -> None:
+        self._endpoint_url = options.get("endpoint_url")
+        self._region = options.get("region")
+        self._profile = options.get("profile")
+        self._always = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+        if not options.get("anonymous"):
+            self.refresher = Refresher(
+                options.get("credentials"), profile=self._profile, settings=options.get("refresh")
+            )
+        variables = map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_PROFILE"))
+        self.namespace = next(filter(None, (self._endpoint_url, self._profile, *variables)), "")
         self._client: Any = None
         self._transport = Transport()  # replaced by one with the profile's CA bundle, along with the client
         self._routes: dict[str, Route | None] = {}
         self._building = PerProcess(threading.Lock)
+
+    @classmethod
+    def check_options(cls, options: StoreOptions) -> None:
+        if not options.get("anonymous"):
+            Refresher.check(options.get("credentials"), options.get("profile"), options.get("refresh"))
+        elif options.get("credentials") or options.get("requester_pays"):
+            raise ConfigurationError(
+                "anonymous=True sends no keys. Leave out credentials= and requester_pays=."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}

@@ -6,9 +6,10 @@ import re
 from urllib.parse import quote, unquote, urlsplit
 
 from shardscope.errors import ConfigurationError
+from shardscope.storage import registry, signatures
+from shardscope.storage.base import Abilities
 from shardscope_telemetry.redact import public_url
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
 _MAX_EXPANSION = 10_000_000
@@ -20,43 +21,43 @@ def normalize(location: object) -> str:
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str) or not text or "\0" in text:
         raise ConfigurationError(f"Expected a path, or an s3:// or http(s):// URL, not {location!r}.")
-    match = _SCHEME.match(text)
-    if match is None:
+    scheme, rest = registry.scheme_of(text), text.partition("://")[2]
+    if not scheme:
         return os.path.abspath(os.path.expanduser(text)) + ("/" if text.rstrip("/") not in ("", text) else "")
-    scheme, rest = match[1].lower(), text[match.end() :]
     if scheme == "file":
         return normalize(unquote(urlsplit(text).path))
-    if scheme not in ("s3", "http", "https"):
-        raise ConfigurationError(
-            f"{scheme}:// is not supported. Use s3://, http(s):// or a path; "
-            "for GCS, R2 or MinIO use s3:// with endpoint_url= or AWS_ENDPOINT_URL."
-        )
+    store = registry.store_class(scheme)
     if not rest or rest.startswith("/"):
-        raise ConfigurationError(f"{public_url(text)!r} names no {'bucket' if scheme == 's3' else 'host'}.")
+        raise ConfigurationError(f"{public_url(text)!r} names no {store.root_noun}.")
     try:
-        urlsplit(text if scheme != "s3" else "")
+        urlsplit(text if store.abilities.has_queries else "")
     except ValueError as error:
         raise ConfigurationError(f"{public_url(text)!r} is not a URL: {error}.") from None
     return f"{scheme}://{rest}" + ("/" if "/" not in rest and "?" not in rest else "")
 
 
-def kind(url: str) -> str:
-    return "s3" if url.startswith("s3://") else "http" if url.startswith(("http://", "https://")) else "local"
+def abilities(url: str) -> Abilities:
+    """What the store of this URL can do."""
+    return registry.store_class(registry.scheme_of(url)).abilities
+
+
+def identity(url: str) -> str:
+    """What names an object: the URL without its login, and without the parameters that sign it.
+
+    It may still hold a secret of an unknown kind. Hash it or compare it, but never show or store it.
+    """
+    query = signatures.without_signature(_split_query(url)[1][1:].partition("#")[0])
+    return public_url(url) + (f"?{query}" if query else "")
 
 
 def origin(url: str) -> str:
     """The bucket or host, whose connections can be expected to perform alike."""
-    return "" if kind(url) == "local" else "/".join(public_url(url).split("/", 3)[:3])
-
-
-def bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
+    return "" if abilities(url).is_local else "/".join(public_url(url).split("/", 3)[:3])
 
 
 def base_name(url: str) -> str:
     name = public_url(url).rstrip("/").rpartition("/")[2]
-    return unquote(name) if kind(url) == "http" else name
+    return unquote(name) if abilities(url).has_queries else name
 
 
 def parent(url: str) -> str:
@@ -73,17 +74,17 @@ def common_folder(first: str, second: str) -> str:
 def join(folder: str, name: str) -> str:
     """An object under a folder. A query that signs the folder signs the object too."""
     path, query = _split_query(folder)
-    return f"{path.removesuffix('/')}/{quote(name) if kind(folder) == 'http' else name}{query}"
+    return f"{path.removesuffix('/')}/{quote(name) if abilities(folder).has_queries else name}{query}"
 
 
 def relative(folder: str, url: str) -> str:
     """The name that `join` turns back into the URL."""
     name = _split_query(url)[0].removeprefix(_split_query(folder)[0].removesuffix("/") + "/")
-    return unquote(name) if kind(url) == "http" else name
+    return unquote(name) if abilities(url).has_queries else name
 
 
 def _split_query(url: str) -> tuple[str, str]:
-    path, mark, query = url.partition("?") if kind(url) == "http" else (url, "", "")
+    path, mark, query = url.partition("?") if abilities(url).has_queries else (url, "", "")
     return path, mark + query
 
 
@@ -109,9 +110,12 @@ def _numbers(first: str, last: str) -> list[str]:
     return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
 
 
-def glob(pattern: str) -> tuple[str, re.Pattern[str]] | None:
-    """The prefix to list and what must match in it; None if there is no wildcard. Only `**` crosses `/`."""
-    wildcards = [] if kind(pattern) == "http" else list(_WILDCARD.finditer(pattern))
+def glob(pattern: str, literal: int = 0) -> tuple[str, re.Pattern[str]] | None:
+    """The prefix to list and what must match in it; None if there is no wildcard. Only `**` crosses `/`.
+
+    The first `literal` characters are taken as they are, as for a folder with brackets in its name.
+    """
+    wildcards = list(_WILDCARD.finditer(pattern, literal)) if abilities(pattern).lists else []
     if not wildcards:
         return None
     meanings = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}

@@ -14,9 +14,7 @@ from shardscope.credentials import Refresher
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import urls
 from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Store
-from shardscope.storage.http import HttpStore
-from shardscope.storage.local import LocalStore
-from shardscope.storage.s3 import S3Store
+from shardscope.storage.registry import Stores
 from shardscope.stream import ranges
 from shardscope.stream.buffers import new_buffer
 from shardscope.stream.operation import Cancellation, Operation, Policy
@@ -50,30 +48,18 @@ class Client:
             raise ConfigurationError(
                 f"There is no option {name!r}." + "".join(f" Did you mean {s!r}?" for s in similar)
             )
-        credentials, profile = options.get("credentials"), options.get("profile")
-        if options.get("anonymous") and (credentials or options.get("requester_pays")):
-            raise ConfigurationError(
-                "anonymous=True sends no keys. Leave out credentials= and requester_pays=."
-            )
+        self._stores = Stores(options)
         retry = _setting("retry", options.get("retry"), Retry)
         self.policy = Policy(retry, watchdog_from(options.get("watchdog")), dataset)
         self.read_ahead = _setting("read_ahead", options.get("read_ahead"), ReadAhead)
-        self.refresher = (
-            None
-            if options.get("anonymous")
-            else Refresher(credentials, profile=profile, settings=options.get("refresh"))
-        )
-        endpoint_url, region = options.get("endpoint_url"), options.get("region")
-        # What decides which store an s3:// URL means, as far as that is known without asking anyone.
-        variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_PROFILE")
-        self.s3_setting = next(filter(None, (endpoint_url, profile, *map(os.environ.get, variables))), "")
-        self._stores: dict[str, Store] = {
-            "s3": S3Store(
-                self.refresher, endpoint_url, region, profile, options.get("requester_pays", False)
-            ),
-            "http": HttpStore(options.get("headers")),
-            "local": LocalStore(),
-        }
+
+    def refresher(self, url: str) -> Refresher | None:
+        """What keeps the credentials for this URL fresh, if it needs any."""
+        return self._store(url).refresher
+
+    def namespace(self, url: str) -> str | None:
+        """What decides, beside the URL, which store it means: on S3, the endpoint or the profile."""
+        return self._store(url).namespace
 
     def with_retry(self, retry: Retry) -> "Client":
         """The same keys and connections, with another budget."""
@@ -170,14 +156,13 @@ class Client:
 
     def may_race(self, url: str) -> bool:
         """Whether a late range of this object may be fetched twice at once."""
-        return self.policy.watchdog.enabled and urls.kind(url) != "local"
+        return self.policy.watchdog.enabled and not urls.abilities(url).is_local
 
     def close_idle(self) -> None:
-        for store in self._stores.values():
-            store.close_idle()
+        self._stores.close_idle()
 
     def _store(self, url: str) -> Store:
-        return self._stores[urls.kind(url)]
+        return self._stores.for_url(url)
 
     def _timed(self, url: str, cancellation: Cancellation | None) -> contextlib.AbstractContextManager[None]:
         return (

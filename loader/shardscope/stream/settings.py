@@ -1,15 +1,11 @@
 """Settings for reaching a store. The defaults need no tuning."""
 
 import os
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypedDict
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from shardscope.credentials import Credentials, Refresh
+from shardscope.storage.base import StoreOptions
 
 MIB = 1 << 20
 
@@ -86,17 +82,9 @@ class ReadAhead:
         return max(max(self.budget_bytes - (window_bytes or 0), self.budget_bytes // 3) // readers, 1)
 
 
-class Options(TypedDict, total=False):
+class Options(StoreOptions, total=False):
     """The keyword arguments of everything that reaches a store."""
 
-    credentials: "Credentials | Callable[[], Credentials] | None"
-    endpoint_url: str | None
-    region: str | None
-    profile: str | None
-    anonymous: bool
-    requester_pays: bool
-    headers: Mapping[str, str] | None  # sent with requests to http(s):// URLs
     retry: Retry | None
     watchdog: Watchdog | bool | None
     read_ahead: ReadAhead | None
-    refresh: "Refresh | None"

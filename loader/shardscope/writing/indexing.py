@@ -88,7 +88,7 @@ def index(
             assert own is not None
             return IndexResult(None, own.id, len(own.shards), len(own), own.samples, 0)
         url = urls.join(selection.root, MANIFEST_NAME) if out is None else manifest_url(out)
-        if urls.kind(url) == "http":
+        if not urls.abilities(url).writes:
             raise ConfigurationError(f"A manifest cannot be written over HTTP. {_ELSEWHERE}")
         job = _Indexing(client, reader, selection, described(client, files), url, sizing, on_error == "skip")
         manifest, shards_read = job.run(
@@ -257,6 +257,6 @@ class _Indexing:
         # Leftovers are harmless, and not everyone who may write may delete.
         with contextlib.suppress(CredentialsError), Prefetcher(tasks, 0, 16) as deletions:
             list(deletions)
-        if urls.kind(self._parts) == "local":
+        if urls.abilities(self._parts).is_local:
             with contextlib.suppress(OSError):
                 os.rmdir(self._parts)

@@ -54,7 +54,7 @@ class ShardWriter:
             checks.whole_number("shard_samples", shard_samples, 1)
         if self._shard_bytes > _MAX_SHARD_BYTES:
             raise ConfigurationError(f"shard_bytes must be at most 5GB, not {shard_bytes!r}.")
-        if urls.kind(self.url) == "http":
+        if not urls.abilities(self.url).writes:
             raise ConfigurationError("Shards cannot be written over HTTP. Use a folder or an s3:// prefix.")
         self._client = Client(options)
         self._progress = progress

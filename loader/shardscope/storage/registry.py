@@ -1,0 +1,51 @@
+"""Which store serves which URLs. A new store is one file, and one entry in `_STORES`."""
+
+import functools
+import re
+
+from shardscope.errors import ConfigurationError
+from shardscope.storage.base import Store, StoreOptions
+from shardscope.storage.http import HttpStore
+from shardscope.storage.local import LocalStore
+from shardscope.storage.s3 import S3Store
+
+# The first that serves a scheme gets it.
+_STORES: tuple[type[Store], ...] = (S3Store, HttpStore, LocalStore)
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+def scheme_of(url: str) -> str:
+    """Empty for a path."""
+    match = _SCHEME.match(url)
+    return match[1].lower() if match else ""
+
+
+@functools.cache
+def store_class(scheme: str) -> type[Store]:
+    for store in _STORES:
+        if store.serves(scheme):
+            return store
+    known = ", ".join(f"{name}://" for store in _STORES for name in store.schemes if name)
+    raise ConfigurationError(
+        f"{scheme}:// is not supported. Use {known} or a path; "
+        "for GCS, R2 or MinIO use s3:// with endpoint_url= or AWS_ENDPOINT_URL."
+    )
+
+
+class Stores:
+    """The stores for one set of options. Each is built when a URL first needs it."""
+
+    def __init__(self, options: StoreOptions) -> None:
+        for store in _STORES:
+            store.check_options(options)
+        self._options = options.copy()
+        self._built: dict[type[Store], Store] = {}
+
+    def for_url(self, url: str) -> Store:
+        store = store_class(scheme_of(url))
+        return self._built.get(store) or self._built.setdefault(store, store(self._options))
+
+    def close_idle(self) -> None:
+        for store in list(self._built.values()):
+            store.close_idle()
