@@ -1,10 +1,13 @@
 """The manual's Python runs, and its links lead somewhere."""
 
+import io
 import re
 
 import pytest
+from PIL import Image
 
 import shardscope
+from shardscope.testing import tar_bytes
 from tests.support import REPOSITORY, run_python
 from tests.support.shards import write_shards
 
@@ -25,13 +28,32 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES[1:])], ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, store, tmp_path):
     shardscope.index(write_shards(store, [50] * 4))
     (tmp_path / "page.py").write_text(code_of(page))
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": tmp_path}
     result = run_python(tmp_path / "page.py", cwd=tmp_path, env=offline, check=False)
     assert result.returncode == 0, result.stderr
+
+
+def photo(number):
+    jpeg = io.BytesIO()
+    Image.new(("RGB", "L", "CMYK")[number % 3], (30 + number, 300 - number)).save(jpeg, "JPEG")
+    return {"__key__": str(number), "jpg": jpeg.getvalue(), "cls": str(number % 10)}
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+def test_the_readmes_example_runs_as_printed_on_jpegs_of_any_size_and_mode(start_method, store, tmp_path):
+    for shard in range(2):
+        store.put(f"s3://bucket/train/{shard}.tar", tar_bytes(photo(70 * shard + n) for n in range(70)))
+    (tmp_path / "example.py").write_text(code_of(PAGES[0]))
+    launcher = (
+        f"import multiprocessing, runpy; multiprocessing.set_start_method({start_method!r}); "
+        "runpy.run_path('example.py', run_name='__main__')"
+    )
+    printed = run_python(launcher, cwd=tmp_path).stdout
+    assert sum(map(int, re.findall(r"\[(\d+), 224, 224, 3\]", printed))) == 140
 
 
 def test_links_lead_somewhere():
