@@ -1,5 +1,5 @@
-# `docker compose up`, then open http://localhost:3000. For trying things out: nothing is kept, the keys
-# below are no secret, and so every port is bound to loopback. See docs/dashboards.md.
+# `docker compose up`, then open http://localhost:3000. For trying things out: nothing is kept, nothing
+# asks for a login, and so every port is bound to loopback. See docs/dashboards.md.
 name: shardscope
 
 x-health: &health
@@ -9,18 +9,6 @@ x-health: &health
   start_period: 90s
 
 services:
-  minio:
-    image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
-    command: [server, /data, --address, ":9000"]
-    environment:
-      MINIO_ROOT_USER: shardscope
-      MINIO_ROOT_PASSWORD: shardscope-demo
-      MINIO_UPDATE: "off"
-    ports: ["127.0.0.1:9000:9000"]
-    healthcheck:
-      <<: *health
-      test: [CMD, curl, -fsS, "http://127.0.0.1:9000/minio/health/cluster"]
-
   collector:
     build: {context: ., target: collector}
     command: [--config=/etc/otelcol/config.yaml]
@@ -100,11 +88,6 @@ services:
     init: true
     shm_size: 512m
     environment:
-      AWS_ENDPOINT_URL: http://minio:9000
-      AWS_ACCESS_KEY_ID: shardscope
-      AWS_SECRET_ACCESS_KEY: shardscope-demo
-      AWS_DEFAULT_REGION: us-east-1
-      AWS_EC2_METADATA_DISABLED: "true"
       OMP_NUM_THREADS: "1"
       SHARDSCOPE_RUN: demo
       SHARDSCOPE_PROMETHEUS_HOST: 0.0.0.0
@@ -112,7 +95,6 @@ services:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
       OTEL_METRIC_EXPORT_INTERVAL: "5000"
     depends_on:
-      minio: {condition: service_healthy}
       collector: {condition: service_healthy}
     healthcheck:
       <<: *health

@@ -1,70 +1,62 @@
 """The job behind `docker compose up`: it trains for ever, so that the dashboards have something to show.
 
-Run it under torchrun, with AWS_* pointing at a MinIO. It configures no telemetry: the environment does.
+Run it under torchrun. It starts its own stores, and configures no telemetry: the environment does.
 """
 
-import contextlib
 import itertools
-import os
+import random
 import tempfile
 import time
 from typing import Any
 
-import boto3
 import torch
 import torch.distributed as dist
 
 import shardscope
 from shardscope.testing import Faults, FaultStore, tar_bytes
 
-BUCKET = "demo"
+TRAIN = "s3://bucket/train/"
 SHARDS, SAMPLES_PER_SHARD, SAMPLE_BYTES = 8, 64, 32 * 1024
 STEP_SECONDS = 0.05  # in place of an accelerator's work
+STEADY = Faults(latency=0.005, key_lifetime=900)
 FLAKY = Faults(latency=0.03, rate=20e6, reset=0.2, truncate=0.2, stall=0.1, throttle=0.02)
 
 
 def shard(number: int) -> bytes:
+    content = random.Random(number)  # the same on every rank
     return tar_bytes(
-        {"__key__": f"{number}-{n}", "bin": os.urandom(SAMPLE_BYTES), "cls": str(n % 10)}
+        {"__key__": f"{number}-{n}", "bin": content.randbytes(SAMPLE_BYTES), "cls": str(n % 10)}
         for n in range(SAMPLES_PER_SHARD)
     )
 
 
-def upload() -> None:
-    s3 = boto3.client("s3")
-    with contextlib.suppress(s3.exceptions.BucketAlreadyOwnedByYou):
-        s3.create_bucket(Bucket=BUCKET)
+def upload(store: FaultStore) -> None:
     for number in range(SHARDS):
-        s3.put_object(Bucket=BUCKET, Key=f"train/{number}.tar", Body=shard(number))
+        store.put(f"{TRAIN}{number}.tar", shard(number))
 
 
-def temporary_keys() -> shardscope.Credentials:
-    """Fifteen minutes is the shortest life that MinIO gives."""
-    role = {"RoleArn": "arn:minio:iam:::role/demo", "RoleSessionName": "demo", "DurationSeconds": 900}
-    keys = boto3.Session().client("sts").assume_role(**role)["Credentials"]
-    return shardscope.Credentials(
-        keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"], keys["Expiration"]
-    )
+def access(store: FaultStore) -> dict[str, Any]:
+    return {"endpoint_url": store.endpoint, "credentials": store.issuer, "region": "us-east-1"}
 
 
 def decode(sample: dict[str, Any]) -> tuple[torch.Tensor, int]:
     return torch.frombuffer(bytearray(sample["bin"]), dtype=torch.uint8)[:256] / 255, int(sample["cls"])
 
 
-def train(flaky: FaultStore, cache_dir: str) -> None:
+def train(steady: FaultStore, flaky: FaultStore, cache_dir: str) -> None:
     datasets = [
         shardscope.StreamingDataset(
-            f"s3://{BUCKET}/train/",
-            name="minio",
+            TRAIN,
+            name="steady",
             shuffle=True,
             transform=decode,
-            credentials=temporary_keys,
             refresh=shardscope.Refresh(fraction=0.1),
             cache_dir=cache_dir,
             cache_bytes="12MiB",  # less than the data, so that there are misses and evictions too
+            **access(steady),
         ),
         shardscope.StreamingDataset(
-            "s3://bucket/", name="flaky", transform=decode, endpoint_url=flaky.endpoint, batches_per_epoch=32
+            TRAIN, name="flaky", transform=decode, batches_per_epoch=32, **access(flaky)
         ),
     ]
     loaders = [
@@ -79,22 +71,23 @@ def train(flaky: FaultStore, cache_dir: str) -> None:
             optimizer.step()
             time.sleep(STEP_SECONDS)
         if dist.get_rank() == 0 and epoch % 5 == 0:
-            shardscope.objects.push(model.state_dict(), f"s3://{BUCKET}/checkpoints/")
+            shardscope.objects.push(model.state_dict(), "s3://bucket/checkpoints/", **access(steady))
             print(f"Epoch {epoch}. {shardscope.diagnose()}", flush=True)
 
 
 def main() -> None:
     dist.init_process_group("gloo")
     shardscope.observe()
-    if dist.get_rank() == 0:
-        upload()
-    dist.barrier()
-    shardscope.index(f"s3://{BUCKET}/train/", target_bytes="512KiB")
-    # MinIO does not misbehave on request, so each rank also reads from a store that does.
-    with FaultStore(FLAKY, seed=dist.get_rank()) as flaky, tempfile.TemporaryDirectory() as cache_dir:
-        for number in range(SHARDS):
-            flaky.put(f"s3://bucket/{number}.tar", shard(number))
-        train(flaky, cache_dir)
+    # A fault store listens on loopback and ends with its owner, so each rank has its own copy of the data.
+    with (
+        FaultStore(STEADY) as steady,
+        FaultStore(FLAKY, seed=dist.get_rank()) as flaky,
+        tempfile.TemporaryDirectory() as cache_dir,
+    ):
+        upload(steady)
+        upload(flaky)
+        shardscope.index(TRAIN, target_bytes="512KiB", **access(steady))
+        train(steady, flaky, cache_dir)
 
 
 if __name__ == "__main__":

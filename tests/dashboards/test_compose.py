@@ -63,7 +63,6 @@ def listening(services):
         **{("demo", first + rank): "metrics" for rank in range(ranks)},
         ("collector", address(collector["extensions"]["health_check"]["endpoint"])[1]): "health",
         ("tempo", tempo["server"]["http_listen_port"]): "tempo",
-        ("minio", address(services["minio"]["command"][-1])[1]): "s3",
         # These three keep their default ports.
         ("prometheus", 9090): "prometheus",
         ("alertmanager", 9093): "alertmanager",
@@ -72,10 +71,10 @@ def listening(services):
 
 
 def test_every_service_is_pinned_bound_to_loopback_and_health_checked(services, listening):
-    assert set(services) == {"minio", "collector", "prometheus", "alertmanager", "tempo", "grafana", "demo"}
+    assert set(services) == {"collector", "prometheus", "alertmanager", "tempo", "grafana", "demo"}
     images = [service["image"] for service in services.values() if "build" not in service]
     for image in images + re.findall(r"(?:^FROM |--from=)(\S+)", DOCKERFILE, re.MULTILINE):
-        assert re.search(r":(v?\d+\.\d+\.\d+|RELEASE\.\d{4})", image), image
+        assert re.search(r":v?\d+\.\d+\.\d+", image), image
     for name, service in services.items():
         for port in service.get("ports", []):
             assert port["host_ip"] == "127.0.0.1" and (name, port["target"]) in listening
@@ -104,11 +103,7 @@ def test_each_service_calls_the_others_where_they_listen(services, listening):
         return listening.get(address(text))
 
     prometheus, demo = config(services["prometheus"]), services["demo"]["environment"]
-    assert offered(demo["AWS_ENDPOINT_URL"]) == "s3"
     assert offered(demo["OTEL_EXPORTER_OTLP_ENDPOINT"]) == "otlp/http"
-    minio = services["minio"]["environment"]
-    assert demo["AWS_ACCESS_KEY_ID"] == minio["MINIO_ROOT_USER"]
-    assert demo["AWS_SECRET_ACCESS_KEY"] == minio["MINIO_ROOT_PASSWORD"]
 
     scraped = prometheus["scrape_configs"][0]["static_configs"][0]["targets"]
     assert list(map(address, scraped)) == [where for where, what in listening.items() if what == "metrics"]

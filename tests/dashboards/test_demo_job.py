@@ -26,13 +26,12 @@ def totals(port):
     return Ledger()
 
 
-def test_the_compose_demo_job_trains_from_minio_on_expiring_keys(minio, tmp_path):
+def test_the_compose_demo_job_trains_from_its_own_stores_on_expiring_keys(tmp_path):
     demo, port, log = compose_services()["demo"], two_free_ports(), tmp_path / "log"
     assert demo["command"][0] == "torchrun"
     arguments = [f"--master-port={free_port()}" if "master-port" in a else a for a in demo["command"][1:]]
     with Collector() as collector, log.open("w") as output:
         on_loopback = {
-            **minio.env(),
             **collector.env,
             "SHARDSCOPE_PROMETHEUS_HOST": "127.0.0.1",
             "SHARDSCOPE_PROMETHEUS_PORT": port,
@@ -48,7 +47,7 @@ def test_the_compose_demo_job_trains_from_minio_on_expiring_keys(minio, tmp_path
             assert job.poll() is None, log.read_text()
             ranks = [totals(port), totals(port + 1)]
     for rank in ranks:
-        assert rank.total(c.BATCHES, dataset="minio") >= 32 and rank.total(c.BATCHES, dataset="flaky") >= 31
+        assert rank.total(c.BATCHES, dataset="steady") >= 32 and rank.total(c.BATCHES, dataset="flaky") >= 31
         assert rank.total(c.CREDENTIAL_EXPIRY) and rank.total(c.CACHE_BYTES)
         assert not rank.total(c.STREAMS, outcome="failed")
     assert ranks[0].total(c.OBJECT_TREES, outcome="ok")
