@@ -15,6 +15,16 @@ from shardscope_telemetry.redact import public_url
 _OFFLINE_SECONDS = 3.0
 
 
+def impatient(client: Client) -> Client:
+    """For requests that a job can do without."""
+    retry = dataclasses.replace(
+        client.policy.retry,
+        outage_seconds=_OFFLINE_SECONDS,
+        timeout_seconds=_OFFLINE_SECONDS * 3,
+    )
+    return client.with_retry(retry)
+
+
 def discover_with_cache(
     client: Client,
     locations: list[str],
@@ -34,10 +44,7 @@ def discover_with_cache(
     if known and known.manifest and known.manifest.id == pinned and known.manifest.microshard(0).sha256:
         # The hashes vouch for the bytes, whatever versions the objects have by now.
         return dataclasses.replace(known, files=[file._replace(version=None) for file in known.files])
-    brief = dataclasses.replace(
-        client.policy.retry, outage_seconds=_OFFLINE_SECONDS, timeout_seconds=_OFFLINE_SECONDS * 3
-    )
-    asking = client.with_retry(brief) if stored else client
+    asking = impatient(client) if stored else client
     try:
         # What cuts a job off from its store often cuts it off from the issuer of its keys too.
         for refresher in set(map(client.refresher, locations)) if stored else ():

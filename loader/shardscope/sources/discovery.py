@@ -17,6 +17,7 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
+from shardscope.stream.operation import Cancellation
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.tasks import Task
 from shardscope_telemetry.emit import events
@@ -178,7 +179,9 @@ def _located(root: str, manifest: Manifest, listed: list[ObjectInfo], advice: st
     return files
 
 
-def described(client: Client, files: list[ObjectInfo]) -> list[ObjectInfo]:
+def described(
+    client: Client, files: list[ObjectInfo], within: Cancellation | None = None
+) -> list[ObjectInfo]:
     """The files with the sizes and versions that a listing would have given."""
     tasks = (
         Task(file.url, 0, functools.partial(client.stat, file.url))
@@ -186,7 +189,7 @@ def described(client: Client, files: list[ObjectInfo]) -> list[ObjectInfo]:
         else Task.ready(file)
         for file in files
     )
-    with Prefetcher(tasks, 0, 16, client.policy.dataset) as results:
+    with Prefetcher(tasks, 0, 16, client.policy.dataset, within) as results:
         return list(results)
 
 

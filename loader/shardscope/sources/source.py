@@ -10,9 +10,11 @@ from shardscope.errors import CorruptDataError, ObjectChangedError
 from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
+from shardscope.sources import naming
 from shardscope.sources.cached_listing import discover_with_cache
 from shardscope.sources.detect import make_format
 from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
+from shardscope.sources.fingerprint import fingerprint_of
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
@@ -75,6 +77,21 @@ class Source:
         assert self.manifest is not None
         return self.manifest
 
+    @functools.cached_property
+    def content_id(self) -> str:
+        """The manifest's id, or without one a hash of the shards' URLs and sizes."""
+        if self.manifest:
+            return self.manifest.id
+        names = naming.told_apart([public_url(file.url) for file in self.files], self.files)
+        return stable.digest([(name, file.size) for name, file in zip(names, self.files, strict=True)])
+
+    def fingerprint(self) -> str | None:
+        """A hash of a few of the data's bytes, which are fetched at the first call.
+
+        None if `content_id` rests on hashes of all the bytes already, or if the store is out of reach.
+        """
+        return self._fingerprint
+
     def chunks(
         self, starts: Iterable[tuple[int, int]], settings: ReadAhead, adapt: Adapter | None = None
     ) -> ChunkedObjects:
@@ -126,6 +143,14 @@ class Source:
     def describe(self, number: int) -> str:
         file, _, microshard = self.locate(number)
         return f"{public_url(file.url)} at offset {microshard.offset} ({microshard.length} bytes)"
+
+    @functools.cached_property
+    def _fingerprint(self) -> str | None:
+        if self.manifest:
+            ends = (self.locate(number) for number in (0, len(self.manifest) - 1))
+            if all(self.format.expected_hash(shard, microshard) for _, shard, microshard in ends):
+                return None
+        return fingerprint_of(self.client, self.files, self._cache)
 
     @property
     def _scan_range(self) -> int:
