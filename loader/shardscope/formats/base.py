@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 from shardscope import checks
-from shardscope.errors import CorruptDataError
+from shardscope.decoding.fields import Decode
+from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats.compression import decompressed
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Microshard, Shard
@@ -31,6 +32,26 @@ class FormatOptions(TypedDict, total=False):
     sequence_length: int | None
     dtype: Any
     allow_pickle: bool
+
+
+def allows_pickle(options: FormatOptions) -> bool:
+    allowed = options.get("allow_pickle", False)
+    checks.one_of("allow_pickle", allowed, (True, False))
+    return allowed
+
+
+def own_decoders(options: FormatOptions) -> dict[str, Decode] | None:
+    """The user's functions by name; None if `decode=` is off."""
+    decode = options.get("decode")
+    if decode is None or isinstance(decode, bool):
+        return {} if decode else None
+    if not isinstance(decode, Mapping) or not all(
+        isinstance(name, str) and callable(function) for name, function in decode.items()
+    ):
+        raise ConfigurationError(
+            f'decode must be True, or functions by field such as {{"wav": read_wav}}, not {decode!r}.'
+        )
+    return dict(decode)
 
 
 @dataclass(frozen=True)
@@ -94,6 +115,10 @@ class Format:
     def decoder(self) -> Callable[[Any], Any] | None:
         """What turns a record into a sample; None if a record is one already."""
         return None
+
+    def value_decoder(self) -> Callable[[Any], Any]:
+        """What does to a sample what `decode=True` would have done. It leaves decoded values alone."""
+        return lambda sample: sample
 
     def origin(self, record: Any) -> tuple[str, str]:
         """How to name a record in an error, and the URL of its shard."""

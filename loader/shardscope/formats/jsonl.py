@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from shardscope.decoding import json_values
 from shardscope.errors import CorruptDataError
 from shardscope.formats.base import Damaged, Position, Run, ScannedFormat
 from shardscope.formats.numbered import NumberedFormat, numbered
@@ -83,7 +84,7 @@ class JsonLines(NumberedFormat, ScannedFormat):
 
 def _parsed(line: bytes) -> Any:
     try:
-        return json.loads(line.removeprefix(_MARK).decode())
+        return json_values.from_text(line.removeprefix(_MARK).decode())
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:  # its own words would call every line "line 1"

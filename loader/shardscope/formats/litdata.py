@@ -9,8 +9,8 @@ import numpy as np
 import zstandard
 
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats import fields, items, litdata_arrow, litdata_values, tokens
-from shardscope.formats.base import FormatOptions
+from shardscope.formats import items, litdata_arrow, litdata_values, tokens
+from shardscope.formats.base import FormatOptions, allows_pickle
 from shardscope.formats.headers import Peek
 from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size
 from shardscope.formats.reader import ByteReader
@@ -30,7 +30,7 @@ class Litdata(OwnIndexFormat):
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
-        self._allow_pickle, self._length = fields.allows_pickle(options), options.get("sequence_length")
+        self._allow_pickle, self._length = allows_pickle(options), options.get("sequence_length")
 
     @classmethod
     def wrote(cls, index: bytes) -> bool:

@@ -1,8 +1,9 @@
 """litdata's `json` serializer, which is JSON text or else a binary form that starts with a tag."""
 
-import json
 import struct
 from typing import Any
+
+from shardscope.decoding import json_values
 
 _TEXT, _STRINGS, _INTEGERS, _FLOATS, _BOOLEANS, _DICT, _RECORDS = range(7)
 _PACKED = {_INTEGERS: "q", _FLOATS: "d", _BOOLEANS: "?"}
@@ -12,7 +13,7 @@ _STRING, _NONE = (7, 17), (11, 16)
 
 
 def loads(data: bytes) -> Any:
-    return json.loads(data) if data[0] > ord(" ") else _Cursor(data).value()
+    return json_values.from_bytes(data) if data[0] > ord(" ") else _Cursor(data).value()
 
 
 class _Cursor:
@@ -28,7 +29,7 @@ class _Cursor:
         if tag in _STRING:
             return self._string()
         if tag == _TEXT:
-            return json.loads(self._string())
+            return json_values.from_text(self._string())
         count = self._one("I")
         if tag in _PACKED:
             return list(self._unpack(f"{count}{_PACKED[tag]}"))

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from shardscope.decoding import fields, images, pickles
 from shardscope.errors import ConfigurationError
-from shardscope.formats import fields, items, litdata_json
+from shardscope.formats import items, litdata_json
 from shardscope.formats.numbered import unchanged
 
 # By the numbers that litdata gives them. It has two for most of torch's.
@@ -42,14 +43,16 @@ def _shaped_tensor(data: bytes) -> Any:
 
 def _image_tensor(data: bytes) -> Any:
     """Upright, RGB and channels first, as litdata gives it."""
-    image = fields.image(data)
-    upright = importlib.import_module("PIL.ImageOps").exif_transpose(image).convert("RGB")
-    return _tensor(np.asarray(upright).transpose(2, 0, 1).copy())
+    image = images.upright(images.image(data))
+    if image.mode[0] in "IF":  # more than 8 bits of grey, which `convert` would clip at 255
+        grey = np.asarray(image)
+        return _tensor(np.stack([grey.astype(grey.dtype.newbyteorder("="))] * 3))
+    return _tensor(np.asarray(image.convert("RGB")).transpose(2, 0, 1).copy())
 
 
 def _only_none(url: str, data: bytes) -> None:
     if not _PICKLED_NONE.fullmatch(data):
-        raise fields.pickle_refused(f"A field of {url}")
+        raise pickles.refused(f"A field of {url}")
 
 
 _SERIALIZERS: dict[str, fields.Decode] = {
@@ -61,7 +64,7 @@ _SERIALIZERS: dict[str, fields.Decode] = {
     "bool": any,
     "numpy": _shaped_array,
     "tensor": _shaped_tensor,
-    "pil": fields.raw_image,
+    "pil": images.raw_image,
     "jpeg_array": lambda data: items.listed_values(data, _image_tensor),
     "json": litdata_json.loads,
     "pickle": pickle.loads,

@@ -3,7 +3,6 @@
 import decimal
 import functools
 import hashlib
-import json
 import pickle
 import re
 from collections.abc import Iterator, Sequence
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from shardscope.decoding import fields, images, json_values, pickles
 from shardscope.errors import ConfigurationError
-from shardscope.formats import fields, items
-from shardscope.formats.base import FormatOptions
+from shardscope.formats import items
+from shardscope.formats.base import FormatOptions, allows_pickle
 from shardscope.formats.headers import Peek
 from shardscope.formats.numbered import unchanged
 from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size
@@ -51,17 +51,17 @@ _ENCODINGS: dict[str, fields.Decode] = {
     "bytes": unchanged,
     "str": bytes.decode,
     "int": items.integer,
-    "json": json.loads,
+    "json": json_values.from_bytes,
     "pkl": pickle.loads,
     "str_int": int,
     "str_float": float,
     "str_decimal": lambda data: decimal.Decimal(data.decode()),
-    "pil": fields.raw_image,
-    "jpeg": fields.image,
-    "png": fields.image,
-    "list[pil]": lambda data: items.listed_values(data[4:], fields.raw_image),
-    **dict.fromkeys(("list[jpeg]", "list[png]"), lambda data: items.listed_values(data[4:], fields.image)),
-    **dict.fromkeys(("jpeg_array", "jpegarray"), lambda data: items.listed_values(data, fields.image)),
+    "pil": images.raw_image,
+    "jpeg": images.image,
+    "png": images.image,
+    "list[pil]": lambda data: items.listed_values(data[4:], images.raw_image),
+    **dict.fromkeys(("list[jpeg]", "list[png]"), lambda data: items.listed_values(data[4:], images.image)),
+    **dict.fromkeys(("jpeg_array", "jpegarray"), lambda data: items.listed_values(data, images.image)),
     **{name: functools.partial(_scalar, name) for name in _NUMBER_TYPES.values()},
 }
 _NDARRAY = re.compile(rf"ndarray(?::({'|'.join(_NUMBER_TYPES.values())})?(?::([\d, ]+))?)?")
@@ -74,7 +74,7 @@ class Mds(OwnIndexFormat):
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
-        self._allow_pickle = fields.allows_pickle(options)
+        self._allow_pickle = allows_pickle(options)
 
     @classmethod
     def wrote(cls, index: bytes) -> bool:
@@ -136,7 +136,7 @@ class Mds(OwnIndexFormat):
         decoders: list[fields.Decode] = []
         for name, encoding, _ in columns:
             if encoding == "pkl" and not self._allow_pickle:
-                raise fields.pickle_refused(f"The column {name!r} of {url}")
+                raise pickles.refused(f"The column {name!r} of {url}")
             if found := _NDARRAY.fullmatch(encoding):
                 shape = [int(size) for size in found[2].split(",")] if found[2] else None
                 decoders.append(functools.partial(_ndarray, found[1], shape))

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from shardscope.decoding import hugging_face
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats import fields
 from shardscope.formats.arrow_rows import Row, damage_named, pyarrow, rows
-from shardscope.formats.base import RUN_BYTES, FormatOptions
+from shardscope.formats.base import RUN_BYTES, FormatOptions, own_decoders
 from shardscope.formats.headers import Peek, entries_of
 from shardscope.formats.numbered import NumberedFormat, unchanged
 from shardscope.plan.manifest import Entry, Microshard, Shard
@@ -25,7 +25,6 @@ _GAP_BYTES = 8 << 10  # cheaper to fetch than to ask again for what follows
 _MOST_RANGES = 16  # for one microshard, which fetches them in turn
 _MOST_BATCH_ROWS = 1024
 _SPLIT = re.compile(r"(?:^|/)(train|test|validation)[-/]")
-_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*", re.DOTALL)
 
 
 class Parquet(NumberedFormat):
@@ -42,7 +41,7 @@ class Parquet(NumberedFormat):
         if columns is not None and not usable:
             raise ConfigurationError(f'columns must be a list of names such as ["text"], not {columns!r}.')
         self._columns = columns and list(dict.fromkeys(columns))
-        self._decoders = fields.own_decoders(options)
+        self._decoders = own_decoders(options)
 
     def own_entries(
         self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None
@@ -87,14 +86,22 @@ class Parquet(NumberedFormat):
                 for group in groups
                 for batch in file.iter_batches(count, [group], self._columns, use_threads=False)
             )
-            pictures = [field.name for field in file.schema_arrow if "bytes: " in str(field.type)]
-        finish = unchanged if self._decoders is None else functools.partial(self._decoded, pictures)
+            finish = self._row_decoder(file.schema_arrow)
         return rows(batches, url, microshard.mark, finish)
 
-    def _decoded(self, pictures: list[str], row: Row) -> Row:
-        decoders: dict[str, fields.Decode] = dict.fromkeys(pictures, _with_images)
-        decoders |= self._decoders or {}
-        return {name: decoders.get(name, unchanged)(value) for name, value in row.items()}
+    def value_decoder(self) -> Callable[[Any], Any]:
+        return hugging_face.with_images
+
+    def _row_decoder(self, schema: Any) -> Callable[[Row], Row]:
+        if self._decoders is None:
+            return unchanged
+        declared = hugging_face.image_columns(schema.metadata)
+        decoders = {
+            field.name: functools.partial(hugging_face.with_images, declared=field.name in declared)
+            for field in schema
+            if "bytes: " in str(field.type)
+        } | self._decoders
+        return lambda row: {name: decoders.get(name, unchanged)(value) for name, value in row.items()}
 
     def _entry(self, file: Peek) -> Entry:
         ending = file.tail(8)
@@ -158,17 +165,6 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             joined.append((start, end))
     return joined
-
-
-def _with_images(value: Any) -> Any:
-    """Hugging Face stores an image as a struct of `bytes` and `path`. So it does a sound, which stays one."""
-    if isinstance(value, list):
-        return [_with_images(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"bytes", "path"} and _IMAGE.match(value["bytes"] or b""):
-        return fields.image(value["bytes"])
-    return {name: _with_images(item) for name, item in value.items()}
 
 
 class _Fetched(io.RawIOBase):

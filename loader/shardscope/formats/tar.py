@@ -6,9 +6,18 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardscope.decoding.fields import Decode, FieldDecoder
 from shardscope.errors import CorruptDataError
-from shardscope.formats import fields
-from shardscope.formats.base import Damaged, FormatOptions, Position, Run, ScannedFormat
+from shardscope.formats.base import (
+    Damaged,
+    FormatOptions,
+    Position,
+    Run,
+    ScannedFormat,
+    allows_pickle,
+    own_decoders,
+)
+from shardscope.formats.compression import inflated
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_members import members
 from shardscope.formats.tar_stretch import Stretch, regular_stretch
@@ -34,12 +43,18 @@ class Tar(ScannedFormat):
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
-        self._decoders, self._allow_pickle = fields.own_decoders(options), fields.allows_pickle(options)
+        self._decoders, self._allow_pickle = own_decoders(options), allows_pickle(options)
 
     def decoder(self) -> Callable[[Any], Any] | None:
-        if self._decoders is None:
-            return None
-        return fields.FieldDecoder(self._decoders, self._allow_pickle, self.max_sample_bytes)
+        return None if self._decoders is None else self._field_decoder(self._decoders)
+
+    def value_decoder(self) -> Callable[[Any], Any]:
+        # Under `decode=`, bytes in a `.gz` field have been unpacked already.
+        return self._field_decoder({} if self._decoders is None else {"gz": bytes})
+
+    def _field_decoder(self, own: dict[str, Decode]) -> FieldDecoder:
+        limit = self.max_sample_bytes
+        return FieldDecoder(own, self._allow_pickle, limit, lambda data: inflated(data, limit, "it"))
 
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
         records: list[Any] = []

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, Unpack
 
 from shardscope import checks
+from shardscope.decoding import fields
 from shardscope.errors import ConfigurationError
-from shardscope.formats import fields
 from shardscope.formats.tar import Tar
 from shardscope.plan.manifest import MANIFEST_NAME, UNFINISHED, Entry, Manifest, Shard
 from shardscope.plan.sizing import Sizing
@@ -195,7 +195,7 @@ def _members(key: str, sample: Mapping[str, Any]) -> bytes:
         seen.add(field.lower())
         try:
             data = fields.encoded(field.lower(), value)
-        except (TypeError, ValueError, OSError) as error:
+        except (TypeError, ValueError, OSError, OverflowError, RuntimeError) as error:
             raise ConfigurationError(
                 f"Field {field!r} of sample {key!r} cannot hold this {type(value).__name__}: {error}."
             ) from error

@@ -2,12 +2,14 @@ import gzip
 import io
 import pickle
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pytest
 import webdataset
 
 from shardscope import ConfigurationError, CorruptDataError
+from shardscope.formats.tar import Tar
 from shardscope.testing import tar_bytes
 from tests.formats.samples import assert_same, picture, picture_bytes, read
 
@@ -102,3 +104,17 @@ def test_without_pillow_the_error_names_the_extra(decode, monkeypatch):
 def test_other_values_of_decode_are_refused(decode, wrong):
     with pytest.raises(ConfigurationError, match="decode must be True, or functions"):
         decode({"txt": b""}, wrong)
+
+
+def test_decoding_later_gives_what_decoding_at_once_does(tmp_path):
+    stored = {"png": picture_bytes(picture(1)), "cls": b"7", "bin.gz": gzip.compress(b"x"), "wav": b"RIFF"}
+    (tmp_path / "a.tar").write_bytes(tar_bytes([{"__key__": "k", **stored}]))
+    (raw,), (decoded,) = read(tmp_path), read(tmp_path, decode=True)
+    assert_same(Tar({}).value_decoder()(raw), decoded)
+    assert_same(Tar({"decode": True}).value_decoder()(decoded), decoded)
+    assert Tar({}).value_decoder()({"cls": b"7", 3: b"", "json": {}}) == {"cls": 7, 3: b"", "json": {}}
+
+
+def test_json_numbers_beyond_a_float_keep_their_value(decode):
+    found = decode({"json": b"[1e400, -1e-400, 0.0, 0e5, 1.5, 123456789012345678901234567890]"})["json"]
+    assert_same(found, [Decimal("1e400"), Decimal("-1e-400"), 0.0, 0.0, 1.5, 123456789012345678901234567890])

@@ -1,0 +1,1 @@
+"""Stored bytes to values, such as images and arrays, and back."""
