@@ -35,21 +35,39 @@ def _from_torch(module: str, function: str) -> Any:
     return ask() if ask else None
 
 
-def placement() -> Placement:
-    """This process's place in the job, from torch.distributed or else from the launcher's variables."""
-    found = None
+def _from_launcher() -> Placement | None:
     for rank, world_size, local_rank in _LAUNCHERS:
         if _number(rank, -1) >= 0:
             size = _number(world_size, 1)
             if rank == "SLURM_PROCID" and "SLURM_JOB_ID" not in os.environ:
                 size = _number("SLURM_NTASKS", size)
-            found = Placement(_number(rank, 0), size, _number(local_rank, 0))
-            break
+            return Placement(_number(rank, 0), size, _number(local_rank, 0))
+    return None
+
+
+def _from_lightning(tasks: int) -> Placement | None:
+    """Lightning starts a node's ranks itself when a scheduler started fewer `tasks` than there are ranks.
+
+    They inherit their task's variables. Lightning adds these three, but no RANK and no count of nodes.
+    """
+    node, local, size = (_number(name, -1) for name in ("NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"))
+    if min(node, local) < 0 or size <= tasks:
+        return None
+    nodes = tasks if tasks > 1 else _number("SLURM_JOB_NUM_NODES", _number("SLURM_NNODES", 1))
+    if node and (nodes <= node or size % nodes):
+        return None  # only the process group can tell
+    return Placement(node * size // nodes + local if node else local, size, local)
+
+
+def placement() -> Placement:
+    """This process's place in the job, from torch.distributed or else from the launcher's variables."""
+    found = _from_launcher()
+    found = _from_lightning(found.world_size if found else 1) or found
+    rank, size = (found.rank, found.world_size) if found else (0, 1)
     if _from_torch("torch.distributed", "is_initialized"):
-        rank_number = _from_torch("torch.distributed", "get_rank")
-        local = found.local_rank if found else _number("LOCAL_RANK", rank_number)
-        return Placement(rank_number, _from_torch("torch.distributed", "get_world_size"), local)
-    return found or Placement(local_rank=_number("LOCAL_RANK", 0))
+        rank, size = (_from_torch("torch.distributed", each) for each in ("get_rank", "get_world_size"))
+    # LOCAL_RANK wins: the innermost launcher sets it, while a scheduler's own variable is inherited.
+    return Placement(rank, size, _number("LOCAL_RANK", found.local_rank if found else rank))
 
 
 def worker() -> int | None:
@@ -60,6 +78,7 @@ def worker() -> int | None:
 
 def is_starting() -> bool:
     """True while a spawned child runs its parent's script again, and in the fork server."""
+    # multiprocessing has no public way to ask this.
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         return True
     serving = any(word.startswith("from multiprocessing.forkserver ") for word in sys.orig_argv)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardscope_telemetry.catalogue import METRICS
-from shardscope_telemetry.emit.recorder import Attributes
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.wire.messages import Attributes
 
 VERSION = 1
 FORMAT = "shardscope-run-record"

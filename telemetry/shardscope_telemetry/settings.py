@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from shardscope_telemetry.wire.recorder import warn
+
 _OFF = ("0", "false", "off", "no")
 
 
@@ -26,9 +28,7 @@ def number(variable: str, default: float) -> float:
             return float(value or default)
     except ValueError:
         pass
-    from shardscope_telemetry.emit import events
-
-    events.note("warning", f"{variable} must be a number above 0; using {default:g}.", value=value)
+    warn(f"{variable} must be a number above 0; using {default:g}.", value=value)
     return default
 
 

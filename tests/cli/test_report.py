@@ -60,6 +60,7 @@ def test_the_page_leads_with_the_slowest_ranks_verdict_and_draws_every_event(gol
     sections = [attributes["id"] for name, attributes in page.elements if name == "section"]
     assert sections == ["verdict", "throughput", "waiting", "timeline", "objects", "counts", "ranks"]
     assert re.search(r"Waiting on storage 6\d% of the time", page.text) and "On rank 1" in page.text
+    assert "tokens a second" not in page.text
     bars = {kind: page.count("rect", kind) for kind in ("stream", "recovered", "cache", "lease", "tree")}
     assert bars == {"stream": 2, "recovered": 2, "cache": 1, "lease": 1, "tree": 1}
     assert [page.count("path", f"mark {kind}") for kind in ("retry", "reconnect", "refresh")] == [2, 1, 2]
@@ -122,3 +123,28 @@ def test_two_launches_under_one_name_are_two_runs(tmp_path):
             sum(each["ph"] == "X" for each in json.loads((tmp_path / "trace").read_text())["traceEvents"])
             == 2
         )
+
+
+def test_stages_and_packing_are_shown_for_all_ranks_and_a_stages_name_stays_text(tmp_path):
+    code = """
+        for name, seconds, taken, given in ((sys.argv[1], 1, 1000, 250), ("tokenize", 6, 250, 250)):
+            events.add(catalogue.PIPELINE_SECONDS, seconds, dataset="web", name=name)
+            events.add(catalogue.PIPELINE_ITEMS, taken, dataset="web", name=name, direction="in")
+            events.add(catalogue.PIPELINE_ITEMS, given, dataset="web", name=name, direction="out")
+        events.add(catalogue.SAMPLES_FILTERED, 750, dataset="web")
+        events.add(catalogue.PACKED_TOKENS, 98_000, dataset="web", kind="real")
+        events.add(catalogue.PACKED_TOKENS, 2_000, dataset="web", kind="padding")
+        events.add(catalogue.TRAINER_STEP, 10, dataset="web")
+        events.Span(catalogue.WORKER_RESTART, dataset="web", reason="signal").end()
+        """
+    for rank in (0, 1):
+        job(code, HOSTILE, env={"SHARDSCOPE_RECORD": tmp_path, "SHARDSCOPE_RUN": "lm", "RANK": rank})
+    assert report(tmp_path).returncode == 0
+    page = Page((tmp_path / "report.html").read_text())
+    text = "|".join(filter(None, map(str.strip, page.text.splitlines())))
+    shown = HOSTILE.replace("\x1b", "\\x1b")
+    assert f"tokenize|web|12.0 s|500|500|100.0%|{shown}|web|2.0 s|2,000|500|25.0%" in text
+    assert "19,600|tokens a second|2.0%|padding" in text
+    assert "Samples filtered|1,500|Worker restarts|signal: 2" in text
+    assert page.count("path", "mark restart") == 2
+    assert not {"img", "script"} & {name for name, _ in page.elements}

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 import shardscope
 from shardscope.formats.tar import Tar
 from shardscope.testing import Faults, tar_bytes
+from shardscope_telemetry import catalogue
 from shardscope_telemetry.collect.causes import share_out
-from shardscope_telemetry.emit import stages, trainer
+from shardscope_telemetry.emit import events, stages, trainer
+from shardscope_telemetry.explain.diagnosis import judge
+from shardscope_telemetry.ledger import Ledger
 from tests.support import wait_until
 
 PREFIX = "s3://bucket/train/"
@@ -184,3 +187,47 @@ def test_a_validation_loop_inside_a_step_does_not_hide_the_training_loop(name):
     for _ in shardscope.watch(range(3), name):
         list(shardscope.watch(range(2), f"{name}-validation"))
     assert (shardscope.stats(name).batches, shardscope.stats(f"{name}-validation").batches) == (3, 6)
+
+
+@pytest.mark.parametrize(
+    ("cause", "named", "verdict"),
+    [
+        (
+            "transform",
+            {"is_good": 2, "tokenize": 16},
+            "Waiting on tokenize 40% of the time (50% waiting in all).",
+        ),
+        ("transform", {"a\x1b[2J": 20}, "Waiting on a\\x1b[2J 50% of the time."),
+        ("transform", {"is_good": 2, "tokenize": 7}, "Waiting on the transform 50% of the time."),
+        ("transform", {}, "Waiting on the transform 50% of the time."),
+        ("storage", {"tokenize": 20}, "Waiting on storage 50% of the time."),
+    ],
+)
+def test_the_costliest_stage_is_named_if_named_stages_are_most_of_a_slow_transform(cause, named, verdict):
+    ledger = Ledger()
+    for metric in (catalogue.TRAINER_WAIT, catalogue.TRAINER_STEP, catalogue.WAIT_CAUSES):
+        ledger.add(metric, 10, {"stage": cause})
+    ledger.add(catalogue.STAGE_SECONDS, 20, {"stage": "transform"})
+    for stage, spent in named.items():
+        for source in ("web", "code"):
+            ledger.add(catalogue.PIPELINE_SECONDS, spent / 2, {"dataset": source, "name": stage})
+    found = judge(ledger)
+    assert (found.bottleneck, found.verdict) == (cause, verdict)
+
+
+def test_a_datasets_verdict_names_its_own_stage_and_its_totals_count_filters_and_restarts(name):
+    def batches():
+        stages.clock().switch("transform", name)
+        time.sleep(0.2)
+        stages.clock().switch("")
+        events.add(catalogue.PIPELINE_SECONDS, 60, dataset=name, name="tokenize")
+        events.add(catalogue.PIPELINE_SECONDS, 600, dataset=f"not-{name}", name="resize")
+        events.add(catalogue.SAMPLES_FILTERED, 3, dataset=name)
+        events.Span(catalogue.WORKER_RESTART, dataset=name, reason="signal", signal="SIGKILL").end()
+        yield
+
+    list(trainer.timed_pass(batches(), name, 0))
+    found, totals = shardscope.diagnose(name), shardscope.stats(name)
+    assert found.bottleneck == "transform" and found.verdict.startswith("Waiting on tokenize ")
+    assert "resize" not in str(found) and "Worker restarts: 1." in found.evidence
+    assert (totals.samples_filtered, totals.worker_restarts) == (3, 1)

@@ -20,7 +20,11 @@ def test_repeats_are_limited_and_the_rest_are_counted():
 
 
 def test_a_line_meant_once_shows_once_however_many_workers_give_it():
-    code = "for name in 'aaab': in_child(lambda: events.note_once('warning', 'Disk full.', folder=name))"
+    code = """
+        shardscope.observe()
+        for name in "aaab":
+            in_child(lambda: events.note_once("warning", "Disk full.", folder=name))
+        """
     assert re.findall(r"Disk full. folder=(\w)", job(code).stderr) == ["a", "b"]
 
 

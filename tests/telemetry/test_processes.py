@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shardscope_telemetry.emit import channel
+from shardscope_telemetry.wire import channel
 from tests.support import free_port, run_python, service
 from tests.support.collector import Collector
 from tests.telemetry.jobs import job, source, told
@@ -58,6 +58,7 @@ def test_a_killed_worker_loses_only_what_it_had_not_exported_and_no_total_falls(
 
 def test_a_persistent_worker_is_heard_before_exit_terminates_it():
     code = """
+        shardscope.observe()
         recorded = multiprocessing.Event()
         def work():
             stream()
@@ -71,6 +72,7 @@ def test_a_persistent_worker_is_heard_before_exit_terminates_it():
 
 def test_a_stopped_worker_does_not_hang_stats_and_is_heard_when_it_goes_on():
     code = """
+        shardscope.observe()
         def work():
             stream()
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -113,15 +115,17 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
 
 
 def test_two_jobs_on_one_host_keep_their_numbers_apart():
-    other = source("in_child(stream); tell(0); input(); tell(shardscope.stats().streams)")
+    start = "shardscope.observe(); in_child(stream); "
+    other = source(start + "tell(0); input(); tell(shardscope.stats().streams)")
     with service([sys.executable, "-c", other], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
-        assert told(job("in_child(stream); in_child(stream); tell(shardscope.stats().streams)")) == 2
+        assert told(job(start + "in_child(stream); tell(shardscope.stats().streams)")) == 2
         assert first.communicate(b"\n")[0] == b"1\n"
 
 
 def test_a_child_that_becomes_a_rank_takes_its_own_workers_with_it():
     code = """
+        shardscope.observe()
         def rank():
             stream()
             shardscope.observe()
@@ -156,6 +160,38 @@ def test_workers_without_a_rank_open_no_port_push_nothing_and_say_so_once(tmp_pa
     assert told(result) == [0] * 4
     assert not collector.raw
     assert result.stderr.count("shardscope.observe() in the main process") == 1
+
+
+def test_a_fork_starts_no_thread_unless_it_is_a_dataloaders_whose_workers_then_report(tmp_path):
+    code = """
+        import psutil, torch
+
+        def assert_nothing_started():
+            assert threading.active_count() == 1 and not psutil.Process().net_connections("unix")
+
+        def fork():
+            if not (pid := os.fork()):
+                os._exit(threading.active_count())
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+        class Files(torch.utils.data.Dataset):
+            def __len__(self):
+                return 6
+
+            def __getitem__(self, index):
+                return len(shardscope.open(sys.argv[1]).read())
+
+        fork()
+        in_child(assert_nothing_started)
+        list(torch.utils.data.DataLoader([0], collate_fn=lambda batch: fork()))
+        assert_nothing_started()
+
+        list(torch.utils.data.DataLoader(Files(), num_workers=2, multiprocessing_context="fork"))
+        fork()
+        tell([shardscope.stats().streams, shardscope.stats().bytes_read])
+        """
+    (tmp_path / "file").write_bytes(bytes(100))
+    assert told(job(code, tmp_path / "file")) == [6, 600]
 
 
 def test_only_this_users_processes_are_trusted(monkeypatch):

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardscope_telemetry import quick_json
-from shardscope_telemetry.emit.recorder import SpanContext
+from shardscope_telemetry.wire import quick_json
+from shardscope_telemetry.wire.messages import SpanContext
 
 texts = st.text(st.characters(exclude_categories=[])) | st.just("s3://bucket/\udcff\n.tar")
 values = texts | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False, allow_infinity=False) | st.none()

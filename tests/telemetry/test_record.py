@@ -15,7 +15,7 @@ def only_record(folder):
 
 
 def test_a_record_is_readable_after_sigkill_and_a_line_cut_short(tmp_path):
-    code = source("in_child(stream, 's3://bucket/a', 2); input()")
+    code = source("shardscope.observe(); in_child(stream, 's3://bucket/a', 2); input()")
     with service(
         [sys.executable, "-c", code], {"SHARDSCOPE_RECORD": tmp_path}, stdin=subprocess.PIPE
     ) as running:

@@ -13,13 +13,13 @@ from rich.text import Text
 
 from shardscope.errors import ConfigurationError
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.collect.receiver import WINDOW_SECONDS
+from shardscope_telemetry.collect.causes import WINDOW_SECONDS
 from shardscope_telemetry.explain.diagnosis import NOTICEABLE_SHARE, judge
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.redact import printable, public_url
 from shardscope_telemetry.report.markup import duration
 from shardscope_telemetry.scrape import ledgers_in
-from shardscope_telemetry.stats import stats_of
+from shardscope_telemetry.totals import stats_of
 
 _LOOKS_AVERAGED = 5  # reads come in bursts, so one interval alone would flicker
 _MAX_PAGE_BYTES = 64 << 20

@@ -7,10 +7,12 @@ outage that really stopped the trainer. So waiting is matched with stage time a 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from shardscope_telemetry.catalogue import STAGE_SECONDS, TRAINER_WAIT, WAIT_CAUSES
-from shardscope_telemetry.emit.recorder import Report
+from shardscope_telemetry.catalogue import STAGE_SECONDS, TRAINER_WAIT, TRAINER_WAITING, WAIT_CAUSES
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.wire.messages import Report, Snapshot
+
+WINDOW_SECONDS = 1.0
 
 
 def share_out(waited: float, workers: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -25,11 +27,23 @@ def share_out(waited: float, workers: Iterable[Mapping[str, float]]) -> dict[str
                 work[stage] += seconds
                 busy += seconds
         busiest = max(busiest, busy)
-    # Nothing hides start-up: no batch is ready while it lasts.
+    # No batch is ready during start-up, so the trainer waited for all of it.
     startup = min(waited, sum(startups) / len(startups)) if startups else 0.0
     explained = min(waited - startup, busiest)
     shares = {stage: explained * seconds / sum(work.values()) for stage, seconds in work.items()}
     return {**shares, "startup": startup, "other": max(0.0, waited - startup - explained)}
+
+
+def with_unfinished_wait(snapshot: Snapshot) -> Ledger:
+    """The totals as if a long wait ended now, so that a job that hangs has a verdict too."""
+    ledger = snapshot.ledger.copy()
+    doing = [{each["stage"]: each["seconds"] for each in state.activities} for state in snapshot.processes]
+    for labels, (waited,) in snapshot.ledger.select(TRAINER_WAITING):
+        if waited >= WINDOW_SECONDS:
+            ledger.add(TRAINER_WAIT, waited, labels)
+            for stage, seconds in share_out(waited, doing).items():
+                ledger.add(WAIT_CAUSES, seconds, {**labels, "stage": stage})
+    return ledger
 
 
 class Window:

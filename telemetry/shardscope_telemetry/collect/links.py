@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from shardscope_telemetry.catalogue import CACHE_LOOKUP, EPOCH, STREAM
-from shardscope_telemetry.emit.recorder import SpanContext, SpanRecord
+from shardscope_telemetry.wire.messages import SpanContext, SpanRecord
 
 
 @dataclass

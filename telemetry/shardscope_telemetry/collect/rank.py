@@ -7,14 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from shardscope_telemetry import identity, outputs
+from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import TELEMETRY_DROPPED
+from shardscope_telemetry.collect.causes import with_unfinished_wait
 from shardscope_telemetry.collect.links import EpochLinks
-from shardscope_telemetry.collect.receiver import Receiver, Snapshot
-from shardscope_telemetry.emit import channel, events
-from shardscope_telemetry.emit.recorder import MAX_QUEUED, Recorder, Report
+from shardscope_telemetry.collect.receiver import Receiver
+from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs.base import Output
+from shardscope_telemetry.outputs.wanted import open_wanted
 from shardscope_telemetry.settings import Settings
+from shardscope_telemetry.wire import channel
+from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
+from shardscope_telemetry.wire.recorder import MAX_QUEUED, Recorder, warn
 
 TICK_SECONDS = 0.25
 # The longest that the application waits for an output that is stuck, on a full pipe or a dead disk.
@@ -39,13 +43,11 @@ class Rank:
         try:
             self.receiver.listen(listener())
         except OSError as error:
-            message = "Workers' numbers will be missing: the local socket did not open."
-            events.note("warning", message, cause=error)
+            warn("Workers' numbers will be missing: the local socket did not open.", cause=error)
         threading.Thread(target=self._run, name="shardscope-receiver", daemon=True).start()
 
     @property
     def labels(self) -> dict[str, str]:
-        """What every series carries."""
         return {"run": self.run, "rank": str(self.placement.rank)}
 
     def configure(self, settings: Settings) -> None:
@@ -55,11 +57,20 @@ class Rank:
             with self._driving:
                 self.settings, self.placement = self._configured = wanted
                 self.run = settings.run or self.run
-                outputs.open_wanted(self)
+                open_wanted(self, self.outputs)
 
     def snapshot(self, ask_workers: bool = False) -> Snapshot:
         self.receiver.collect(ask_workers)
         return self.receiver.snapshot()
+
+    def totals(self) -> Ledger:
+        return with_unfinished_wait(self.receiver.snapshot())
+
+    def processes(self) -> list[ProcessState]:
+        return self.receiver.processes()
+
+    def current_trace(self) -> str | None:
+        return self.links.current_trace()
 
     def count_dropped(self, signal: str, count: int = 1) -> None:
         if count:

@@ -9,44 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shardscope_telemetry import quick_json
-from shardscope_telemetry.catalogue import METRICS, TRAINER_WAIT, TRAINER_WAITING, WAIT_CAUSES
-from shardscope_telemetry.collect.causes import Window, share_out
-from shardscope_telemetry.emit import channel
-from shardscope_telemetry.emit.recorder import Activity, Recorder, Report
-from shardscope_telemetry.ledger import Ledger, Series
+from shardscope_telemetry.catalogue import METRICS
+from shardscope_telemetry.collect.causes import WINDOW_SECONDS, Window
+from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.wire import channel, quick_json
+from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
+from shardscope_telemetry.wire.recorder import Recorder
 
 ANSWER_SECONDS = 0.5
-WINDOW_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class ProcessState:
-    pid: int
-    worker: int | None
-    gauges: list[tuple[Series, float]]
-    activities: list[Activity]
-    heard_at: float  # time.monotonic()
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The rank's totals and gauges at one moment, and what its live processes were doing."""
-
-    time: float
-    ledger: Ledger
-    processes: list[ProcessState]
-
-    def with_unfinished_wait(self) -> Ledger:
-        """The totals as if a long wait ended now, so that a job that hangs has a verdict too."""
-        ledger = self.ledger.copy()
-        doing = [{each["stage"]: each["seconds"] for each in state.activities} for state in self.processes]
-        for labels, (waited,) in self.ledger.select(TRAINER_WAITING):
-            if waited >= WINDOW_SECONDS:
-                ledger.add(TRAINER_WAIT, waited, labels)
-                for stage, seconds in share_out(waited, doing).items():
-                    ledger.add(WAIT_CAUSES, seconds, {**labels, "stage": stage})
-        return ledger
 
 
 @dataclass
@@ -89,7 +59,7 @@ class Receiver:
                 self._datasets.add(dataset)
 
     def wait(self, seconds: float) -> None:
-        """Sleep until a worker has something to say."""
+        """Sleep until a worker connects or reports."""
         _wait_readable(self._sockets(), seconds)
 
     def collect(self, ask_workers: bool = False) -> None:
@@ -103,14 +73,14 @@ class Receiver:
             self._own_state = self._take(self._recorder.drain())
 
     def settle(self, ask_workers: bool = True) -> None:
-        """Put the waiting so far down to its causes."""
+        """Share out the waiting so far among the stages that caused it."""
         with self._lock:
             self.collect(ask_workers)
             self._window.settle(self._totals)
             self._window, self._window_start = Window(), time.monotonic()
 
     def settle_if_due(self) -> None:
-        """A window stays open until a batch arrives, so that a long wait meets the work that caused it."""
+        """A wait is recorded when it ends, so keep the stage times until then to match them with it."""
         with self._lock:
             if self._window.waits and time.monotonic() - self._window_start >= WINDOW_SECONDS:
                 self.settle(ask_workers=sum(self._window.waits.values()) > 0.05 * WINDOW_SECONDS)

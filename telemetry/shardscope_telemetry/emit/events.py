@@ -8,18 +8,12 @@ from typing import Any
 
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import Metric, SpanKind
-from shardscope_telemetry.emit.recorder import (
-    Attributes,
-    GaugeValue,
-    Level,
-    Note,
-    Recorder,
-    SpanContext,
-    SpanRecord,
-)
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Tally, series_of
-from shardscope_telemetry.redact import public_url, redact
+from shardscope_telemetry.outputs.log import write_without_rank
+from shardscope_telemetry.redact import redact
+from shardscope_telemetry.wire.messages import Level, Note, SpanContext, SpanRecord, clean, make_note
+from shardscope_telemetry.wire.recorder import GaugeValue, Recorder
 
 
 def add(metric: Metric, value: float = 1, **labels: str) -> None:
@@ -47,12 +41,12 @@ def set_gauge(metric: Metric, value: GaugeValue | None, owner: Hashable = None, 
 
 def note(level: Level, message: str, **attributes: Any) -> None:
     """Log a line. Repeats of one `message` are rate-limited, so keep what varies in the attributes."""
-    _log(Note(level=level, message=redact(message), attributes=_clean(attributes)))
+    _log(make_note(level, message, attributes))
 
 
 def note_once(level: Level, message: str, **attributes: Any) -> None:
     """Log a line once for each rank, however many workers and epochs give the same one."""
-    _log(Note(level=level, message=redact(message), attributes=_clean(attributes), once=True))
+    _log(make_note(level, message, attributes, once=True))
 
 
 def _log(line: Note) -> None:
@@ -60,9 +54,7 @@ def _log(line: Note) -> None:
     if current.enabled:
         current.ensure_started().add_note(line)
     elif line["level"] in ("warning", "error"):
-        # Skipped samples and the like are news about the data, not telemetry.
-        from shardscope_telemetry.outputs.log import write_without_rank
-
+        # Warnings about the data, such as skipped samples, must show even with telemetry off.
         write_without_rank(line)
 
 
@@ -136,7 +128,7 @@ class Span:
     def _record(
         self, recorder: Recorder, end: int, error: str | None, attributes: dict[str, Any], pid: int
     ) -> None:
-        cleaned = _clean({**self._attributes, **attributes, "worker": identity.worker(), "pid": pid})
+        cleaned = clean({**self._attributes, **attributes, "worker": identity.worker(), "pid": pid})
         if self._kind.counts:
             recorder.add(self._kind.counts, 1, cleaned)
         recorder.add_span(
@@ -154,13 +146,3 @@ class Span:
                 troubled=self._troubled or error is not None,
             )
         )
-
-
-def _clean(attributes: dict[str, Any]) -> Attributes:
-    cleaned: Attributes = {}
-    for name, value in attributes.items():
-        if isinstance(value, int | float) or name == "dataset":
-            cleaned[name] = value
-        elif value is not None:
-            cleaned[name] = public_url(value) if name == "url" else redact(str(value))
-    return cleaned

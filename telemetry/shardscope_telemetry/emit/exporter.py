@@ -4,11 +4,11 @@ import contextlib
 import socket
 import threading
 
-from shardscope_telemetry import quick_json
-from shardscope_telemetry.emit.recorder import Recorder
+from shardscope_telemetry.wire import quick_json
+from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
+from shardscope_telemetry.wire.recorder import Recorder
 
-EXPORT_INTERVAL = 0.5
-LAST_WORDS_SECONDS = 1.0
+FINAL_EXPORT_SECONDS = 1.0
 
 
 class Exporter:
@@ -25,7 +25,7 @@ class Exporter:
         """Send what is left. A rank that has stopped listening cannot hold up this process's exit."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
-        self._thread.join(LAST_WORDS_SECONDS)
+        self._thread.join(FINAL_EXPORT_SECONDS)
 
     def abandon(self) -> None:
         self._connection.close()

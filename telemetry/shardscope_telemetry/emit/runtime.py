@@ -2,19 +2,23 @@
 
 import contextlib
 import dataclasses
+import inspect
 import logging  # noqa: F401 - its exit and fork handlers must be older than ours, so that ours can still log
 import multiprocessing.util
 import os
 import random
 import socket
 import threading
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from shardscope_telemetry import identity, settings
-from shardscope_telemetry.emit import channel
 from shardscope_telemetry.emit.exporter import Exporter
-from shardscope_telemetry.emit.recorder import Note, Recorder, SpanContext
+from shardscope_telemetry.outputs.log import write_without_rank
 from shardscope_telemetry.process import PerProcess
+from shardscope_telemetry.wire import channel
+from shardscope_telemetry.wire.messages import SpanContext, make_note
+from shardscope_telemetry.wire.recorder import Recorder, process_recorder
 
 if TYPE_CHECKING:
     from shardscope_telemetry.collect.rank import Rank
@@ -28,7 +32,7 @@ _NO_RANK = (
 class Runtime:
     def __init__(self) -> None:
         self.enabled = settings.enabled()
-        self.recorder = Recorder()
+        self.recorder = process_recorder.get()
         self.ids = random.Random()  # not the module's own generator: users seed it, alike in every worker
         self.settings = settings.Settings()
         self.epochs: dict[str, SpanContext] = {}  # each dataset's current pass, for streams to link to
@@ -58,12 +62,12 @@ class Runtime:
         return rank
 
     def as_receiver(self) -> "Rank | None":
-        """The same, but its outputs stay closed until it has news: it may be only the ranks' launcher."""
+        """Like `as_rank`, but outputs open only with the first event, so an idle process takes no port."""
         with self._lock:
             if not self.enabled or identity.is_worker():
                 return None
             if self.rank is None:
-                from shardscope_telemetry.collect.rank import Rank  # workers need none of it
+                from shardscope_telemetry.collect.rank import Rank  # here, to keep a worker's start light
 
                 if self._exporter:
                     self._exporter.close()
@@ -91,11 +95,9 @@ class Runtime:
         elif not identity.is_worker():
             self.as_rank()
         else:
-            from shardscope_telemetry.outputs.log import write_without_rank
-
             self.enabled = False
-            if identity.worker() == 0:  # one speaks for all
-                write_without_rank(Note(level="warning", message=_NO_RANK, attributes={}))
+            if identity.worker() == 0:  # one warning, not one from each worker
+                write_without_rank(make_note("warning", _NO_RANK, {}))
 
     def _mark_started(self) -> None:
         if not self._started:
@@ -103,9 +105,9 @@ class Runtime:
             # Forked workers skip atexit, but this runs in every process; a negative priority puts it
             # after the process has stopped its own workers.
             multiprocessing.util.Finalize(None, self._close, exitpriority=-100)
-            multiprocessing.util.Finalize(None, self._hear_workers_out, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._collect_from_workers, exitpriority=0)
 
-    def _hear_workers_out(self) -> None:
+    def _collect_from_workers(self) -> None:
         """Persistent workers are about to be terminated, which leaves them no time for a last export."""
         if self.rank:
             self.rank.receiver.collect(ask_workers=True)
@@ -119,13 +121,21 @@ class Runtime:
 runtime = PerProcess(Runtime, Runtime.abandon)
 
 
-# A map-style dataset may open its first stream in a worker, which then needs someone to report to. Only
-# the socket opens before the fork: a module imported there would run half of its own fork handlers.
+def _forking_loader_worker() -> bool:
+    """Whether the fork under way was asked of multiprocessing by a DataLoader. torch has no hook for it."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    caller = next((name for name in modules if not name.startswith((__name__, "multiprocessing."))), "")
+    return caller.startswith(("torch.utils.data.", "torchdata."))
+
+
+# A map-style dataset may open its first stream in a worker, which then needs a receiver in its parent.
+# Only the socket opens before the fork: a module imported then would miss its own before-fork handler.
 def _before_fork() -> None:
     current = runtime.get()
     if current.rank:
         current.rank.pause()
-    elif current.enabled and not identity.is_worker():
+    elif current.enabled and not identity.is_worker() and _forking_loader_worker():
         with contextlib.suppress(OSError):
             current.listener()
 
@@ -134,7 +144,7 @@ def _after_fork_in_parent() -> None:
     current = runtime.get()
     if current.rank:
         current.rank.resume()
-    else:
+    elif _forking_loader_worker():
         current.as_receiver()
 
 

@@ -8,11 +8,11 @@ from time import perf_counter
 
 from shardscope_telemetry.catalogue import STAGE_SECONDS
 from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.recorder import Activity
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Tally
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
+from shardscope_telemetry.wire.messages import Activity
 
 
 class StageClock:
@@ -32,7 +32,7 @@ class StageClock:
         now = perf_counter()
         left, seconds = self.stage, now - self.entered
         if left == "storage":
-            # Other threads do the fetching, so ask whether it was keys that they were waiting for.
+            # Other threads do the fetching. Time that they waited for credentials is not storage time.
             for_keys = min(seconds, self._clocks.keys_wait() - self._keys_wait_at_entry)
             if for_keys > 0:
                 events.add(STAGE_SECONDS, for_keys, dataset=self._dataset, stage="credentials")

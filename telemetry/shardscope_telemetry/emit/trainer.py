@@ -64,7 +64,7 @@ class _Timer:
         self._received = self._charge()
         line.waiting.remove(self)
         if self._drew_on_another:
-            # The batch has been counted there. What is left is the wrapper's own work on it.
+            # The inner loader has counted this batch, so book only the wrapper's own time, as a transform.
             self._waits.row[-1] += self._seconds
             self._wrapping.add(self._seconds)
         else:
@@ -91,7 +91,7 @@ class _Timer:
     def _charge(self) -> float:
         line, now = self._line, perf_counter()
         seconds, line.charged_until = now - line.charged_until, now
-        # Batches that came since this pass was last asked were drawn for the same step.
+        # Zipped loaders share a step: those whose batches arrived since this pass was last asked.
         owners = line.waiting[-1:] or line.stepping
         if len(owners) > 1:
             owners = [each for each in owners if each._received >= self._asked] or owners[-1:]

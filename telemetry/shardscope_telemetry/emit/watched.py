@@ -2,42 +2,36 @@
 
 import contextlib
 import multiprocessing
-import os
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from time import perf_counter, process_time
 from typing import TypeVar
+
+import psutil
 
 from shardscope_telemetry.catalogue import WATCHED_WAIT
 from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
 
-# Reading the workers' CPU time takes a file on Linux and a process elsewhere.
-_LOOK_SECONDS = 0.2 if sys.platform == "linux" else 2.0
+_LOOK_SECONDS = 0.2  # between readings of the workers' CPU time
 
 
 def _children_cpu() -> dict[int, float]:
     """The seconds that each child process has spent on a core, or queueing for one."""
-    pids = [child.pid for child in multiprocessing.active_children() if child.pid]
     seconds = {}
-    if sys.platform == "linux":
-        for pid in pids:
-            with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat") as file:
-                fields = file.read().rpartition(")")[2].split()
-                seconds[pid] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") + _queued(pid)
-    elif pids:
-        with contextlib.suppress(OSError, ValueError):
-            command = ["ps", "-o", "pid=,time=", "-p", ",".join(map(str, pids))]
-            for line in subprocess.run(command, capture_output=True, text=True).stdout.splitlines():
-                number, clock = line.split()
-                seconds[int(number)] = sum(float(n) * 60**i for i, n in enumerate(clock.split(":")[::-1]))
+    for pid in (child.pid for child in multiprocessing.active_children() if child.pid):
+        with contextlib.suppress(psutil.Error, OSError):
+            times = psutil.Process(pid).cpu_times()
+            seconds[pid] = times.user + times.system + _queued(pid)
     return seconds
 
 
 def _queued(process: int | str) -> float:
-    """Without this, a loader with more workers than cores would seem to be blocked."""
+    """Seconds spent waiting for a core, which Linux reports and psutil does not.
+
+    Without them, a loader with more workers than cores would seem to be blocked.
+    """
     with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{process}/schedstat") as file:
         return int(file.read().split()[1]) / 1e9
     return 0.0

@@ -1,13 +1,16 @@
-"""Why the trainer is waiting, as a pure function of a rank's totals."""
+"""Why the trainer is waiting, from a rank's totals. All but `diagnose` itself is pure."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.collect.causes import with_unfinished_wait
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.stats import Stats, stats_of
+from shardscope_telemetry.redact import printable
+from shardscope_telemetry.totals import Stats, named_stages, stats_of
 
 # Waiting is worth a verdict above the first share; under a second in all, only above the second.
 NOTICEABLE_SHARE, NOTICEABLE_BRIEF_SHARE = 0.10, 0.25
@@ -99,7 +102,7 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
         )
     rank.receiver.settle()
     snapshot = rank.receiver.snapshot()
-    ledger = snapshot.with_unfinished_wait()
+    ledger = with_unfinished_wait(snapshot)
     return judge((ledger - since._totals if since else ledger).of_dataset(dataset), snapshot.ledger)
 
 
@@ -157,7 +160,8 @@ def _blame(ledger: Ledger, causes: Mapping[str, float]) -> _Blame:
     part = causes[stage] / whole
     split = f"The waiting went to {_listed((STAGE_NAMES[name], seconds) for name, seconds in ranked)}."
     if stage != "other":
-        return _Blame(stage, STAGE_NAMES[stage], part, [split])
+        blame = _Blame(stage, STAGE_NAMES[stage], part, [split])
+        return _narrow_to_named_stage(blame, ledger, causes[stage]) if stage == "transform" else blame
 
     # What untimed work is likely to be depends on how much of the loader is timed.
     watched = {state: ledger.total(metrics.WATCHED_WAIT, state=state) for state in _WATCHED}
@@ -173,6 +177,22 @@ def _blame(ledger: Ledger, causes: Mapping[str, float]) -> _Blame:
     (stage, seen), part = _WATCHED[state], watched[state] / sum(watched.values())
     reason = f"This loader's stages are not timed, so this is an inference: {part:.0%} of the wait {seen}."
     return _Blame(stage, STAGE_NAMES[stage], part, [reason], _OTHER_LOADER_ADVICE * (stage == "storage"))
+
+
+def _narrow_to_named_stage(blame: _Blame, ledger: Ledger, waited: float) -> _Blame:
+    """Blame the costliest named stage, if named stages took most of the transform's time."""
+    times = defaultdict[str, float](float)  # a function that several datasets use is one thing to speed up
+    for stage in named_stages(ledger):
+        times[printable(stage.name)] += stage.seconds
+    # Code around a loader, under `watch()`, is in the waiting but on no stage clock.
+    whole = max(ledger.total(metrics.STAGE_SECONDS, stage="transform"), waited, sum(times.values()))
+    if sum(times.values()) <= whole / 2:
+        return blame
+    ranked = sorted(times.items(), key=lambda each: -each[1])
+    name, seconds = ranked[0]
+    evidence = f"Of {whole:.1f} s of transform time in all workers, stages took: {_listed(ranked)}."
+    advice = (_ADVICE["transform"][0], f"a cheaper {name}, or running it once when the dataset is written")
+    return _Blame("transform", name, blame.part * seconds / whole, [*blame.evidence, evidence], advice)
 
 
 def _listed(times: Iterable[tuple[str, float]]) -> str:
@@ -206,6 +226,7 @@ def _faults(stats: Stats) -> list[str]:
         "watchdog reconnects": stats.watchdog_reconnects,
         "failed key refreshes": stats.credential_refresh_failures,
         "skipped samples": stats.samples_skipped,
+        "worker restarts": stats.worker_restarts,
     }
     listed = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
     return [listed.capitalize() + "."] if listed else []

@@ -1,11 +1,33 @@
-"""What the rank asks of an output."""
+"""What a rank and its outputs may ask of each other."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from shardscope_telemetry.emit.recorder import Report
+from shardscope_telemetry.identity import Placement
+from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.settings import Settings
+from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+
+class RankView(Protocol):
+    settings: Settings
+    run: str
+    placement: Placement
+    started: float
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What every series carries."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def totals(self) -> Ledger:
+        """The totals, with a long wait that is still under way."""
+
+    def processes(self) -> list[ProcessState]: ...
+
+    def current_trace(self) -> str | None: ...
+
+    def count_dropped(self, signal: str, count: int = 1) -> None: ...
 
 
 class Output:
@@ -16,7 +38,7 @@ class Output:
 
     signal = "spans"
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         self.rank = rank
 
     def configure(self) -> None:
@@ -32,4 +54,4 @@ class Output:
         """The process is exiting."""
 
     def abandon(self) -> None:
-        """In a forked child: close inherited descriptors, without locks or goodbyes."""
+        """In a forked child: close inherited descriptors, taking no lock and sending nothing."""

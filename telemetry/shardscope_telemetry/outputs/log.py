@@ -7,19 +7,16 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardscope_telemetry import identity, settings
 from shardscope_telemetry.catalogue import SPANS
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.recorder import Note, Report, SpanRecord
-from shardscope_telemetry.outputs.base import Output
+from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import printable
-from shardscope_telemetry.stats import Stats, stats_of
-
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry.totals import Stats, stats_of
+from shardscope_telemetry.wire.messages import Note, Report, SpanRecord
+from shardscope_telemetry.wire.recorder import warn
 
 REPEATS_ALLOWED = 5
 REPEAT_WINDOW_SECONDS = 60.0
@@ -85,7 +82,7 @@ class _Lines:
         self._said_once: deque[Note] = deque(maxlen=256)
 
     def write_note(self, note: Note, origin: Mapping[str, Any]) -> None:
-        if note.get("once"):
+        if note["once"]:
             if note in self._said_once:
                 return
             self._said_once.append(note)
@@ -138,13 +135,13 @@ def write_without_rank(note: Note) -> None:
 class LogOutput(Output):
     signal = "logs"
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
         self._lines = _Lines()
         self._summary_seconds = settings.number("SHARDSCOPE_SUMMARY_SECONDS", SUMMARY_SECONDS)
         self._summarized = Stats()
         if (level := settings.text("SHARDSCOPE_LOG_LEVEL").lower()) and level not in _LEVELS:
-            events.note("warning", f"SHARDSCOPE_LOG_LEVEL must be one of {', '.join(_LEVELS)}.", value=level)
+            warn(f"SHARDSCOPE_LOG_LEVEL must be one of {', '.join(_LEVELS)}.", value=level)
 
     def receive(self, report: Report) -> None:
         origin = _origin(self.rank.placement.rank, report["worker"], report["pid"])
@@ -155,7 +152,7 @@ class LogOutput(Output):
                 fields["seconds"] = (span["end"] - span["start"]) / 1e9
                 self._lines.write(level, span["name"], {**fields, **origin, "trace_id": span["trace_id"]})
         for note in report["notes"]:
-            self._lines.write_note(note, {**origin, "trace_id": self.rank.links.current_trace()})
+            self._lines.write_note(note, {**origin, "trace_id": self.rank.current_trace()})
 
     def tick(self) -> None:
         self._lines.flush(self.rank.placement.rank)
@@ -184,6 +181,6 @@ class LogOutput(Output):
             "samples": total.samples,
             "telemetry_dropped": total.telemetry_dropped,
             "final": final,
-            "trace_id": self.rank.links.current_trace(),
+            "trace_id": self.rank.current_trace(),
         }
         _write("info", "shardscope.summary", {**fields, **_origin(self.rank.placement.rank)})

@@ -3,22 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 
 from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import METRICS
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.recorder import Report, SpanRecord
 from shardscope_telemetry.ledger import Ledger, Series
-from shardscope_telemetry.outputs import otlp_data, otlp_endpoint
-from shardscope_telemetry.outputs.base import Output
-from shardscope_telemetry.outputs.otlp_encoder import SpanBatch
+from shardscope_telemetry.outputs import otlp_endpoint, otlp_messages
+from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.outputs.otlp_sender import Sender
-
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry.wire.messages import Report, SpanRecord
+from shardscope_telemetry.wire.recorder import warn
 
 EXIT_SECONDS = 0.7
 
@@ -29,12 +26,24 @@ def _sender(signal: str, interval: str, default_ms: int, work: Callable[[Sender]
         if otlp_endpoint(signal):
             return Sender(signal, settings.number(interval, default_ms) / 1000, work)
     except ValueError as error:
-        events.note_once("warning", "The otlp output did not open; training goes on.", cause=error)
+        warn("The otlp output did not open; training goes on.", once=True, cause=error)
     return None
 
 
+def _is_kept(span: SpanRecord, sampler: Sampler) -> bool:
+    if span["troubled"] or (sampler is DEFAULT_ON and span["sampled"] is None):
+        return True
+    parent = trace.INVALID_SPAN_CONTEXT
+    if span["parent_id"] and span["sampled"] is not None:
+        ids = int(span["trace_id"], 16), int(span["parent_id"], 16)
+        parent = trace.SpanContext(*ids, False, trace.TraceFlags(span["sampled"]))
+    context = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+    decision = sampler.should_sample(context, int(span["trace_id"], 16), span["name"]).decision
+    return decision is Decision.RECORD_AND_SAMPLE
+
+
 class OtlpOutput(Output):
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
         self._sampler = TracerProvider(shutdown_on_exit=False).sampler  # as OTEL_TRACES_SAMPLER says
         self._queue: deque[SpanRecord] = deque()
@@ -48,7 +57,7 @@ class OtlpOutput(Output):
         self._senders = [sender for sender in (self._spans, self._metrics) if sender]
 
     def configure(self) -> None:
-        self._resource = otlp_data.resource_of(self.rank.labels)
+        self._resource = otlp_messages.resource_of(self.rank.labels)
         for sender in self._senders:
             if sender.ident is None:
                 sender.start()
@@ -57,7 +66,7 @@ class OtlpOutput(Output):
         if not self._spans:
             return
         for span in report["spans"]:
-            if otlp_data.is_kept(span, self._sampler):
+            if _is_kept(span, self._sampler):
                 # Healthy spans are dropped first, which leaves room for those that someone will look for.
                 if len(self._queue) < self._queue_size * (2 if span["troubled"] else 1):
                     self._queue.append(span)
@@ -80,12 +89,13 @@ class OtlpOutput(Output):
         while count := min(len(self._queue), self._batch_size):
             self._in_flight = count
             records = [self._queue.popleft() for _ in range(count)]
-            sent = sender.send(SpanBatch(records, self._resource, self.rank.labels))
+            sent = sender.send(otlp_messages.spans_request(records, self._resource, self.rank.labels))
             self._in_flight = 0
             if not sent:
                 self.rank.count_dropped("spans", count)
+            # Send full batches now and hold the remainder: a request costs as much as hundreds of spans.
             if len(self._queue) < self._batch_size and not sender.finishing:
-                return  # a request costs as much as hundreds of spans, so the rest wait for company
+                return
 
     def _send_metrics(self, sender: Sender) -> None:
         ledger, now = self.rank.snapshot().ledger, time.time_ns()
@@ -99,7 +109,7 @@ class OtlpOutput(Output):
 
     def _push(self, sender: Sender, ledger: Ledger, at: int) -> bool:
         start = int(self.rank.started * 1e9)
-        sent = sender.send(otlp_data.metrics_data(ledger, self._resource, self.rank.labels, start, at))
+        sent = sender.send(otlp_messages.metrics_request(ledger, self._resource, self.rank.labels, start, at))
         if sent:
             self._pushed.update(ledger.rows)
             self._pushed_at = at

@@ -1,69 +1,15 @@
-"""An official OTLP exporter on a thread of its own, where a dead collector holds up no one."""
+"""One signal's exports on a thread of their own, where a dead collector holds up no one."""
 
-import importlib.util
-import logging
+import contextlib
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
-
-from opentelemetry import context
 
 from shardscope_telemetry import settings
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.outputs import otlp_encoder, otlp_endpoint
-
-_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
-_EXPORTERS = {
-    "TRACES": ("trace_exporter", "OTLPSpanExporter"),
-    "METRICS": ("metric_exporter", "OTLPMetricExporter"),
-}
-
-
-def _own_copy(name: str) -> ModuleType:
-    """The module, loaded anew, so that changing it leaves the application's exporters alone."""
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"No module named {name!r}")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _exporter(signal: str) -> Any:
-    """It reads endpoint, headers, timeout, compression and certificates from the environment itself."""
-    variable = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL"
-    variable = variable if settings.text(variable) else "OTEL_EXPORTER_OTLP_PROTOCOL"
-    protocol = settings.text(variable)
-    package = _PACKAGES.get(protocol or "http/protobuf")
-    if package is None:
-        raise ValueError(f"{variable} must be http/protobuf or grpc, not {protocol!r}.")
-    module, name = _EXPORTERS[signal]
-    try:
-        loaded = _own_copy(f"opentelemetry.exporter.otlp.proto.{package}.{module}")
-    except ImportError as error:
-        if package != "grpc":
-            raise
-        raise ValueError("OTLP over gRPC needs an extra: pip install 'shardscope[grpc]'") from error
-    vars(loaded)["encode_spans"] = otlp_encoder.encode_spans
-    # The exporters draw their backoff from the global generator, which would shift a seeded run's numbers.
-    for module_name, each in [(loaded.__name__, loaded), *sys.modules.copy().items()]:
-        if module_name.startswith("opentelemetry.exporter.otlp.") and vars(each).get("random") is random:
-            vars(each)["random"] = random.Random()
-    header_parser = logging.getLogger("opentelemetry.util.re")
-    header_parser.addFilter(_without_the_header)
-    try:
-        return getattr(loaded, name)()
-    finally:
-        header_parser.removeFilter(_without_the_header)
-
-
-def _without_the_header(record: logging.LogRecord) -> bool:
-    """The SDK would log a header that it cannot parse, token and all."""
-    events.note_once("warning", "An OTLP header is left out. Write OTEL_EXPORTER_OTLP_HEADERS as a=1,b=2.")
-    return False
+from shardscope_telemetry.outputs import otlp_endpoint, otlp_transport
+from shardscope_telemetry.wire.recorder import warn
 
 
 class Sender(threading.Thread):
@@ -71,30 +17,30 @@ class Sender(threading.Thread):
 
     def __init__(self, signal: str, interval: float, work: Callable[["Sender"], None]) -> None:
         super().__init__(name=f"shardscope-otlp-{signal.lower()}", daemon=True)
-        self._signal = signal
+        self._url = otlp_endpoint(signal)
         self._interval = interval
         self._work = work
-        self._exporter = _exporter(signal)
+        self._post = otlp_transport.connect(signal)
+        self._timeout = settings.number(otlp_transport.variable(signal, "TIMEOUT"), 10)
+        self._jitter = random.Random()  # the global generator is the application's, and may be seeded
         self._woken = threading.Event()
         self.finishing = False
-        self._complaint = ""
-        for kind in type(self._exporter).__mro__:
-            if kind.__module__.startswith("opentelemetry.exporter."):
-                logging.getLogger(kind.__module__).addFilter(self._keep_complaint)
 
-    def send(self, data: object) -> bool:
-        try:
-            if self._exporter.export(data).name == "SUCCESS":
+    def send(self, request: bytes) -> bool:
+        """Whether the collector took it. Transient failures are retried until the timeout."""
+        deadline, backoff = time.monotonic() + self._timeout, 1.0
+        while True:
+            try:
+                self._post(request, max(deadline - time.monotonic(), 0.01))
                 return True
-        except Exception as error:
-            self._complaint = f"{type(error).__name__}: {error}"
-        events.note(
-            "warning",
-            "The OTLP collector did not take an export; training goes on.",
-            url=otlp_endpoint(self._signal),
-            cause=self._complaint,
-        )
-        return False
+            except otlp_transport.ExportError as error:
+                pause = max(error.retry_after or 0, backoff * self._jitter.uniform(0.8, 1.2))
+                if error.retry_after is None or time.monotonic() + pause >= deadline:
+                    message = "The OTLP collector did not take an export; training goes on."
+                    warn(message, url=self._url, cause=error)
+                    return False
+            time.sleep(pause)
+            backoff *= 2
 
     def wake(self) -> None:
         self._woken.set()
@@ -104,21 +50,15 @@ class Sender(threading.Thread):
         self.wake()
 
     def run(self) -> None:
-        # Or an application that traces its HTTP calls would trace these too.
-        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         last = False
         while not last:
             self._woken.wait(self._interval)
             self._woken.clear()
             last = self.finishing
+            # An application that traces its own HTTP or gRPC calls must not trace these.
+            instrumentation = sys.modules.get("opentelemetry.instrumentation.utils")
             try:
-                self._work(self)
+                with getattr(instrumentation, "suppress_instrumentation", contextlib.nullcontext)():
+                    self._work(self)
             except Exception as error:
-                events.note("warning", "An OTLP export could not be made; training goes on.", cause=error)
-
-    def _keep_complaint(self, record: logging.LogRecord) -> bool:
-        """What the exporter logs on this thread becomes the cause in our own, rate-limited line."""
-        if record.thread != self.ident:
-            return True
-        self._complaint = record.getMessage()
-        return False
+                warn("An OTLP export could not be made; training goes on.", cause=error)

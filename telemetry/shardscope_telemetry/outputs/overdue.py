@@ -1,18 +1,14 @@
 """When a batch is overdue, one line that says what each worker is doing."""
 
 import time
-from typing import TYPE_CHECKING
 
 from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import TRAINER_WAITING
-from shardscope_telemetry.collect.receiver import ProcessState
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.exporter import EXPORT_INTERVAL
 from shardscope_telemetry.loaders import loaders
-from shardscope_telemetry.outputs.base import Output
-
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
+from shardscope_telemetry.wire.messages import ProcessState
+from shardscope_telemetry.wire.recorder import warn
 
 OVERDUE_SECONDS = 30.0  # collectives time out after 10 minutes (NCCL) or 30 (Gloo)
 
@@ -20,13 +16,13 @@ OVERDUE_SECONDS = 30.0  # collectives time out after 10 minutes (NCCL) or 30 (Gl
 class OverdueOutput(Output):
     signal = "logs"
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
         self._limit = settings.number("SHARDSCOPE_OVERDUE_SECONDS", OVERDUE_SECONDS)
         self._told_at = 0.0  # how long the present wait had lasted at its latest line
 
     def tick(self) -> None:
-        processes = self.rank.receiver.processes()
+        processes = self.rank.processes()
         waits = [
             (seconds, series[1])
             for process in processes
@@ -48,7 +44,7 @@ class OverdueOutput(Output):
             doing = (
                 "; ".join(lines) or "no worker has reported: they are starting, or read with another library"
             )
-            events.note("warning", "A batch is overdue.", dataset=dataset, waited=seconds, doing=doing)
+            warn("A batch is overdue.", dataset=dataset, waited=seconds, doing=doing)
 
 
 def _describe(process: ProcessState) -> str:

@@ -3,7 +3,6 @@
 import errno
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 from wsgiref.simple_server import WSGIServer
 
 import prometheus_client
@@ -12,12 +11,10 @@ from prometheus_client.utils import floatToGoString
 
 from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import METRICS, Metric
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.outputs.base import Output
+from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.redact import printable
-
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry.wire.messages import make_note
+from shardscope_telemetry.wire.recorder import process_recorder, warn
 
 
 def _family(metric: Metric) -> Family:
@@ -27,7 +24,7 @@ def _family(metric: Metric) -> Family:
 class PrometheusOutput(Output):
     signal = "metrics"
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
         self.url: str | None = None
         self._server: WSGIServer | None = None
@@ -103,9 +100,9 @@ class PrometheusOutput(Output):
                     "It is in use, perhaps by another job. Set SHARDSCOPE_PROMETHEUS_PORT or "
                     "observe(prometheus_port=) to a free one; each rank adds its LOCAL_RANK to it."
                 )
-            events.note("warning", f"No /metrics on {host} port {port}. {advice}", cause=error)
+            warn(f"No /metrics on {host} port {port}. {advice}", cause=error)
             return
         # A scraper that hangs up is not worth a traceback in the training log.
         self._server.handle_error = lambda request, client_address: None  # type: ignore[method-assign]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"
-        events.note("info", "Serving metrics.", url=self.url)
+        process_recorder.get().add_note(make_note("info", "Serving metrics.", {"url": self.url}))

@@ -5,16 +5,13 @@ import re
 import socket
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardscope_telemetry import catalogue, quick_json, record, settings
-from shardscope_telemetry.collect.receiver import Snapshot
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.recorder import Report, SpanRecord
-from shardscope_telemetry.outputs.base import Output
-
-if TYPE_CHECKING:
-    from shardscope_telemetry.collect.rank import Rank
+from shardscope_telemetry import catalogue, record, settings
+from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.wire import quick_json
+from shardscope_telemetry.wire.messages import Report, SpanRecord
+from shardscope_telemetry.wire.recorder import warn
 
 MAX_MB = 16.0  # of spans, for each rank
 MAX_POINTS = 480
@@ -25,7 +22,7 @@ _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERAT
 class RecordOutput(Output):
     """Holds no file open, so a forked child has nothing to flush twice and a crash nothing to lose."""
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
         self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 4
         self._folder = Path()
@@ -39,7 +36,8 @@ class RecordOutput(Output):
             started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.rank.started))
             host = re.sub(r"[^\w.-]", "_", socket.gethostname())
             self._folder = parent / f"{started}-{host}-{os.getpid()}"
-        self._save(self._take_point())
+        self._take_point()
+        self._save()
 
     def receive(self, report: Report) -> None:
         files: dict[str, list[SpanRecord]] = {"spans": [], "notable": []}
@@ -55,10 +53,11 @@ class RecordOutput(Output):
         if time.time() - self._points[-1].time >= self._point_seconds:
             self._take_point()
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
-            self._save(self.rank.receiver.snapshot())
+            self._save()
 
     def close(self) -> None:
-        self._save(self._take_point(), finished=True)
+        self._take_point()
+        self._save(finished=True)
 
     def _append(self, name: str, spans: list[SpanRecord]) -> None:
         path = self._folder / f"{name}.jsonl"
@@ -72,8 +71,8 @@ class RecordOutput(Output):
             if lines:
                 path.replace(self._folder / f"{name}.old.jsonl")
 
-    def _take_point(self) -> Snapshot:
-        snapshot = self.rank.receiver.snapshot()
+    def _take_point(self) -> None:
+        snapshot = self.rank.snapshot()
         total = snapshot.ledger.total
         if len(self._points) >= MAX_POINTS:
             self._points, self._point_seconds = self._points[::2], self._point_seconds * 2
@@ -86,11 +85,10 @@ class RecordOutput(Output):
                 waited=round(total(catalogue.TRAINER_WAIT) + total(catalogue.TRAINER_WAITING), 3),
             )
         )
-        return snapshot
 
-    def _save(self, snapshot: Snapshot, finished: bool = False) -> None:
+    def _save(self, finished: bool = False) -> None:
         self._saved_at = time.monotonic()
-        ledger = snapshot.with_unfinished_wait()
+        ledger = self.rank.totals()
         series: list[dict[str, Any]] = [
             {"name": metric.name, "labels": labels, "value": row[-1]}
             | ({"count": sum(row[:-1])} if metric.buckets else {})
@@ -105,7 +103,7 @@ class RecordOutput(Output):
             "rank": self.rank.placement.rank,
             "host": socket.gethostname(),
             "started": self.rank.started,
-            "updated": snapshot.time,
+            "updated": time.time(),
             "finished": finished,
             "series": series,
             "points": [point._asdict() for point in self._points],
@@ -117,4 +115,4 @@ class RecordOutput(Output):
             draft.replace(self._folder / record.TOTALS)
         except OSError as error:
             self.rank.count_dropped("metrics")
-            events.note("warning", "The run record could not be written; training goes on.", cause=error)
+            warn("The run record could not be written; training goes on.", cause=error)

@@ -1,37 +1,27 @@
-"""Building HTML and SVG so that text stays text unless it was made here."""
+"""Values as a page shows them. Users' text is escaped, so it stays text."""
 
-import html
-from collections.abc import Iterable
+import jinja2
 
 from shardscope_telemetry.redact import printable
 
 
-class Markup(str):
-    """Already escaped."""
+def render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=size, duration=duration, whole="{:,.0f}".format, percent="{:.0%}".format)
+    return environment.get_template(template).render(values)
 
 
-def _escaped(content: object) -> str:
-    if isinstance(content, Markup):
-        return content
-    if isinstance(content, Iterable) and not isinstance(content, str):
-        return "".join(map(_escaped, content))
-    return html.escape(printable(f"{content:.1f}" if isinstance(content, float) else str(content)))
-
-
-def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """An element. In attribute names `_` stands for `-`, and a trailing one is dropped (`class_`)."""
-    listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(v)}"' for key, v in attributes.items())
-    return Markup(f"<{name}{listed}>{_escaped(children)}</{name}>")
-
-
-def table(headings: Iterable[str], rows: Iterable[Iterable[object]], kind: str = "") -> Markup:
-    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("tr", (tag("th", each) for each in headings)), body, class_=kind)
-
-
-def legend(entries: Iterable[tuple[str, str]]) -> Markup:
-    """From (CSS class, words) pairs."""
-    return tag("p", (tag("span", tag("i", class_=kind), words) for kind, words in entries), class_="legend")
+def _shown(value: object) -> object:
+    if hasattr(value, "__html__"):  # what a macro made
+        return value
+    return f"{value:.1f}" if isinstance(value, float) else printable(str(value))
 
 
 def size(count: float) -> str:

@@ -3,22 +3,18 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from importlib import resources
+from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain.diagnosis import STAGE_NAMES, Diagnosis, judge
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import RankRecord, RecordedSpan
 from shardscope_telemetry.report import charts
-from shardscope_telemetry.report.markup import Markup, duration, legend, size, table, tag
-from shardscope_telemetry.stats import stats_of
+from shardscope_telemetry.report.markup import duration, render, size
+from shardscope_telemetry.totals import named_stages, stats_of
 
 MAX_RANKS_DRAWN = 8
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 _COUNTED = {
     "Retries": metrics.RETRIES,
     "Watchdog reconnects": metrics.RECONNECTS,
@@ -27,7 +23,11 @@ _COUNTED = {
     "Streams": metrics.STREAMS,
     "Samples skipped": metrics.SAMPLES_SKIPPED,
     "Samples repeated": metrics.SAMPLES_REPEATED,
+    "Samples filtered": metrics.SAMPLES_FILTERED,
+    "Documents cut": metrics.DOCUMENTS_CUT,
+    "Worker restarts": metrics.WORKER_RESTARTS,
     "Cache lookups": metrics.CACHE_LOOKUPS,
+    "Cache evictions": metrics.CACHE_EVICTIONS,
     "Leases": metrics.LEASES,
     "Object trees": metrics.OBJECT_TREES,
     "Object bytes": metrics.OBJECT_BYTES,
@@ -49,165 +49,122 @@ def page(records: Sequence[RankRecord]) -> str:
     start = min(record.started for record in records)
     end = max([*(record.updated for record in records), *(span.end for span in spans)])
     # What came before the first read, such as building the model, would only be an empty stretch.
-    ended = all(record.finished for record in records)  # or else the span of its epoch is yet to come
+    ended = all(record.finished for record in records)  # a running job's epoch has no span yet
     start = min((span.start for span in spans), default=start) if ended and whole else start
     axis = charts.Axis(start, start, end)
-    style = Markup(resources.files(__package__).joinpath("style.css").read_text())
-    body = (
-        _heading(records, axis),
-        _verdict(records),
-        _tiles(ledger, end - start),
-        _over_time(records, axis),
-        _timeline(ranks, axis, len(records)),
-        _slowest_objects(spans),
-        _counts(ledger),
-        _ranks(records) if len(records) > 1 else (),
+    record, found = slowest(records)
+    shares = _shares(found)
+    names = {"step": "training", **STAGE_NAMES}
+    return render(
+        "page.html",
+        run=records[0].run,
+        facts=_facts(records, axis),
+        slowest=record,
+        found=found,
+        shares=shares,
+        share_legend=[(stage, f"{names[stage]} {share:.0%}") for stage, share in shares.items()],
+        stats=stats_of(ledger, end - start),
+        packing=_packing(records, ledger),
+        stages=named_stages(ledger),
+        axis=axis,
+        throughput=_throughput(records, axis),
+        waiting=_waiting(records, axis),
+        timeline=charts.timeline(ranks, axis),
+        timeline_notes=_timeline_notes(len(spans), len(records), whole),
+        objects=_slowest_objects(spans),
+        counts=_counts(ledger),
+        ranks=[(each, stats_of(each.ledger, 0), judge(each.ledger)) for each in records],
     )
-    head = tag("head", _HEAD, tag("title", f"{records[0].run}: shardscope report"), tag("style", style))
-    return "<!doctype html>" + tag("html", head, tag("body", body), lang="en")
 
 
 def _has_every_stream(record: RankRecord, spans: list[RecordedSpan]) -> bool:
     return sum(span.name == metrics.STREAM.name for span in spans) >= record.ledger.total(metrics.STREAMS)
 
 
-def _section(name: str, title: str, *content: object) -> Markup:
-    return tag("section", tag("h2", title), content, id=name)
-
-
-def _heading(records: Sequence[RankRecord], axis: charts.Axis) -> Markup:
+def _facts(records: Sequence[RankRecord], axis: charts.Axis) -> Iterator[str]:
+    yield time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(axis.start))
+    yield duration(axis.end - axis.start)
     ranks = len({record.rank for record in records})
-    facts = [
-        time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(axis.start)),
-        duration(axis.end - axis.start),
-        f"{ranks} rank{'s' * (ranks > 1)}",
-    ]
+    yield f"{ranks} rank{'s' * (ranks > 1)}"
     if not all(record.finished for record in records):
-        facts.append("still running, or ended without closing its record")
-    return tag("header", tag("b", "shardscope"), tag("span", records[0].run), tag("small", " · ".join(facts)))
+        yield "still running, or ended without closing its record"
 
 
-def _verdict(records: Sequence[RankRecord]) -> Markup:
-    record, found = slowest(records)
+def _shares(found: Diagnosis) -> dict[str, float]:
+    """The trainer's time: its steps, then each cause of waiting that is wide enough to see."""
     parts = {"step": found.step_seconds, **dict(sorted(found.causes.items(), key=lambda cause: -cause[1]))}
     whole = sum(parts.values())
-    shares = {stage: seconds / whole for stage, seconds in parts.items() if seconds > 0.005 * whole}
-    names = {"step": "training", **STAGE_NAMES}
-    lines = [f"On rank {record.rank}, which waited most."] * (len(records) > 1) + list(found.evidence)
-    advice = tag("div", tag("h3", "What to try"), tag("ul", (tag("li", line) for line in found.advice)))
-    return tag(
-        "section",
-        tag("h1", found.verdict),
-        tag("div", (tag("i", class_=k, style=f"flex:{v:.4f}") for k, v in shares.items()), class_="shares"),
-        legend((stage, f"{names.get(stage, stage)} {share:.0%}") for stage, share in shares.items()),
-        tag(
-            "div",
-            tag("div", tag("h3", "Evidence"), tag("ul", (tag("li", line) for line in lines))),
-            advice if found.advice else (),
-            class_="columns",
-        ),
-        id="verdict",
-        class_="good" if found.bottleneck == "none" else "bad",
+    return {stage: seconds / whole for stage, seconds in parts.items() if seconds > 0.005 * whole}
+
+
+def _packing(records: Sequence[RankRecord], ledger: Ledger) -> dict[str, float] | None:
+    if not (tokens := ledger.total(metrics.PACKED_TOKENS)):
+        return None
+    rate = 0.0
+    for record in records:  # over the training loop's time, so that building the model doesn't lower it
+        total = record.ledger.total
+        seconds = total(metrics.TRAINER_WAIT) + total(metrics.TRAINER_STEP) or record.updated - record.started
+        rate += total(metrics.PACKED_TOKENS, kind="real") / max(seconds, 1e-6)
+    padding = ledger.total(metrics.PACKED_TOKENS, kind="padding")
+    return {"tokens_per_second": rate, "padding_share": padding / tokens}
+
+
+def _throughput(records: Sequence[RankRecord], axis: charts.Axis) -> charts.Curves:
+    store = charts.added(
+        [charts.rates(each, axis, lambda point: point.store_bytes / 1e6) for each in records]
     )
+    cache = charts.added(
+        [charts.rates(each, axis, lambda point: point.cache_bytes / 1e6) for each in records]
+    )
+    return charts.stacked(axis, {"stream": store, "cache": cache} if any(cache) else {"stream": store})
 
 
-def _tiles(ledger: Ledger, seconds: float) -> Markup:
-    stats = stats_of(ledger, seconds)
-    tiles = {
-        "from the store": size(stats.bytes_read),
-        **({"from the cache": size(stats.cache_bytes_read)} if stats.cache_bytes_read else {}),
-        "samples": f"{stats.samples:,}",
-        "batches": f"{stats.batches:,}",
-        "retries": f"{stats.retries:,}",
-        "reconnects": f"{stats.watchdog_reconnects:,}",
-        "key refreshes": f"{stats.credential_refreshes:,}",
-        "failed refreshes": f"{stats.credential_refresh_failures:,}",
-    }
-    return tag("div", (tag("div", tag("b", value), name) for name, value in tiles.items()), class_="tiles")
+def _waiting(records: Sequence[RankRecord], axis: charts.Axis) -> charts.Curves:
+    percents = [charts.rates(record, axis, lambda point: point.waited * 100) for record in records]
+    return charts.stacked(axis, {"waiting": [max(column) for column in zip(*percents, strict=True)]}, top=100)
 
 
-def _over_time(records: Sequence[RankRecord], axis: charts.Axis) -> Iterator[Markup]:
-    store = [charts.rates(record, axis, lambda point: point.store_bytes / 1e6) for record in records]
-    cache = [charts.rates(record, axis, lambda point: point.cache_bytes / 1e6) for record in records]
-    waiting = [charts.rates(record, axis, lambda point: point.waited * 100) for record in records]
-    sources = {"stream": charts.added(store), "cache": charts.added(cache)}
-    key: object = legend([("stream", "store"), ("cache", "cache")])
-    if not any(sources["cache"]):
-        del sources["cache"]
-        key = ()
-    yield _section("throughput", "Throughput", key, charts.over_time("Throughput", " MB/s", axis, sources))
-    worst = {"waiting": [max(column) for column in zip(*waiting, strict=True)]}
-    title = "Time the trainer waited for data" + ", on the rank that waited most" * (len(records) > 1)
-    yield _section("waiting", title, charts.over_time(title, "%", axis, worst, top=100))
+def _timeline_notes(spans: int, ranks: int, whole: bool) -> Iterator[str]:
+    if spans > charts.MAX_BARS:
+        yield f"The last {charts.MAX_BARS:,} of {spans:,} spans; the Perfetto trace has them all."
+    if ranks > MAX_RANKS_DRAWN:
+        yield f"This and the slowest objects are of the {MAX_RANKS_DRAWN} ranks that waited most."
+    if not whole:
+        yield "The record is bounded, so its oldest streams are gone. The totals still count them."
 
 
-def _timeline(ranks: list[tuple[RankRecord, list[RecordedSpan]]], axis: charts.Axis, recorded: int) -> Markup:
-    spans = [span for _, own in ranks for span in own]
-    if not spans:
-        return _section("timeline", "Streams", tag("p", "None was recorded.", class_="aside"))
-    notes = []
-    if len(spans) > charts.MAX_BARS:
-        axis = charts.Axis(axis.origin, sorted(span.end for span in spans)[-charts.MAX_BARS], axis.end)
-        notes.append(
-            f"The last {charts.MAX_BARS:,} of {len(spans):,} spans; the Perfetto trace has them all."
-        )
-    if recorded > len(ranks):
-        notes.append(f"This and the slowest objects are of the {len(ranks)} ranks that waited most.")
-    if not all(_has_every_stream(record, own) for record, own in ranks):
-        notes.append("The record is bounded, so its oldest streams are gone. The totals still count them.")
-    aside = (tag("p", note, class_="aside") for note in notes)
-    return _section("timeline", "Streams of each worker", charts.timeline(ranks, axis), aside)
+class _Object(NamedTuple):
+    url: str
+    error: str | None
+    longest: float
+    seconds: float
+    streams: int
+    attempts: int
+    bytes: int
 
 
-def _slowest_objects(spans: list[RecordedSpan]) -> Markup:
+def _slowest_objects(spans: list[RecordedSpan]) -> list[_Object]:
     streams = defaultdict(list)
     for span in spans:
         if span.name == metrics.STREAM.name:
             streams[str(span.attributes.get("url", ""))].append(span)
-
-    def longest(url: str) -> float:
-        return max(span.end - span.start for span in streams[url])
-
-    def added(url: str, name: str) -> int:
-        return sum(value for span in streams[url] if isinstance(value := span.attributes.get(name), int))
-
-    rows = [
-        (
-            (url, [tag("em", span.error) for span in streams[url] if span.error][:1]),
-            duration(longest(url)),
-            f"{len(streams[url]):,}",
-            f"{added(url, 'attempts'):,}",
-            size(added(url, "bytes")),
-            f"{added(url, 'bytes') / 1e6 / max(sum(s.end - s.start for s in streams[url]), 1e-6):,.1f}",
+    objects = []
+    for url, own in streams.items():
+        error = next((span.error for span in own if span.error), None)
+        times = [span.end - span.start for span in own]
+        attempts, read = (
+            sum(value for span in own if isinstance(value := span.attributes.get(name), int))
+            for name in ("attempts", "bytes")
         )
-        for url in sorted(streams, key=longest, reverse=True)[:10]
-    ]
-    headings = ("Object", "Longest stream", "Streams", "Attempts", "Read", "MB/s a stream")
-    content = table(headings, rows, "numbers") if rows else tag("p", "None was read.", class_="aside")
-    return _section("objects", "Slowest objects", content)
+        objects.append(_Object(url, error, max(times), max(sum(times), 1e-6), len(own), attempts, read))
+    return sorted(objects, key=lambda each: -each.longest)[:10]
 
 
-def _counts(ledger: Ledger) -> Markup:
-    rows = []
+def _counts(ledger: Ledger) -> Iterator[tuple[str, str]]:
     for title, metric in _COUNTED.items():
         counts = defaultdict[str, float](float)
         for labels, row in ledger.select(metric):
-            counts[" ".join(labels[name] for name in metric.labels)] += row[0]
+            counts[" ".join(labels[name] for name in metric.labels).replace("_", " ")] += row[0]
         show = size if metric is metrics.OBJECT_BYTES else "{:,.0f}".format
-        if listed := [f"{name.replace('_', ' ')}: {show(count)}" for name, count in counts.items() if count]:
-            rows.append((title, ", ".join(listed)))
-    if evicted := ledger.total(metrics.CACHE_EVICTIONS):
-        rows.append(("Cache evictions", f"{evicted:,.0f}"))
-    return _section("counts", "What happened", table(("Event", "Count"), rows))
-
-
-def _ranks(records: Sequence[RankRecord]) -> Markup:
-    rows = []
-    for record in records:
-        stats, found = stats_of(record.ledger, record.updated - record.started), judge(record.ledger)
-        numbers = (size(stats.bytes_read), f"{stats.samples:,}", stats.retries, stats.watchdog_reconnects)
-        rows.append(
-            (f"{record.rank} on {record.host}", f"{found.waiting_share:.0%}", found.bottleneck, *numbers)
-        )
-    headings = ("Rank", "Waiting", "Bottleneck", "Read", "Samples", "Retries", "Reconnects")
-    return _section("ranks", "Ranks", table(headings, rows, "numbers"))
+        if listed := [f"{name}: {show(count)}".removeprefix(": ") for name, count in counts.items() if count]:
+            yield title, ", ".join(listed)

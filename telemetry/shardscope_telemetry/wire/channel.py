@@ -13,6 +13,8 @@ import stat
 import struct
 import sys
 
+EXPORT_INTERVAL = 0.5  # seconds between a worker's reports
+
 # Linux has sockets without files, which a killed rank cannot leave behind.
 _ABSTRACT = sys.platform == "linux"
 

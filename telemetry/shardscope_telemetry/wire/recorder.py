@@ -7,65 +7,18 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple
 
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import TELEMETRY_DROPPED, Metric
 from shardscope_telemetry.ledger import Ledger, Series, Tally, series_of
+from shardscope_telemetry.process import PerProcess
+from shardscope_telemetry.wire.messages import Activity, Note, Report, SpanRecord, make_note
 
 MAX_QUEUED = 20_000
 _MAX_DEFERRED = 2048
 
-Level = Literal["debug", "info", "warning", "error"]
-Attributes = dict[str, str | int | float | bool]
 GaugeValue = float | Callable[[], float | None]
-
-
-class SpanContext(NamedTuple):
-    trace_id: str
-    span_id: str
-    sampled: bool | None = None  # the application's choice, if the trace is the application's
-
-
-class SpanRecord(TypedDict):
-    name: str
-    trace_id: str
-    span_id: str
-    parent_id: str | None
-    link: SpanContext | None
-    start: int  # nanoseconds since 1970
-    end: int
-    attributes: Attributes
-    error: str | None
-    sampled: bool | None
-    troubled: bool  # it or a child had a retry, a reconnect or an error: never sampled away
-
-
-class Note(TypedDict):
-    """A log line that has no span."""
-
-    level: Level
-    message: str
-    attributes: Attributes
-    once: NotRequired[bool]
-
-
-class Activity(TypedDict):
-    stage: str
-    url: str
-    seconds: float
-
-
-class Report(TypedDict):
-    """One export, as JSON. `rows` are increments; gauges and activities replace the process's last."""
-
-    pid: int
-    worker: int | None
-    rows: list[tuple[Series, list[float]]]
-    gauges: list[tuple[Series, float]]
-    spans: list[SpanRecord]
-    notes: list[Note]
-    activities: list[Activity]
 
 
 def _read(gauge: GaugeValue) -> float | None:
@@ -84,7 +37,7 @@ class _Followed(NamedTuple):
 
 class Recorder:
     def __init__(self) -> None:
-        # Re-entrant, because a stream that the garbage collector closes records from wherever it strikes.
+        # Re-entrant, because the garbage collector may close a stream, and so record, while this is held.
         self._lock = threading.RLock()
         self._deferred: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._ledger = Ledger()
@@ -97,8 +50,8 @@ class Recorder:
     def defer(self, record: Callable[..., None], *arguments: Any) -> None:
         """Call `record` before the next export.
 
-        A thread that has just copied megabytes finds the processor's caches cold, and takes several times
-        as long over one event as the exporter does over each of many.
+        This takes the work off the reading threads. It is several times cheaper in bulk, since a thread
+        that has just copied megabytes has pushed this code out of the CPU's caches.
         """
         self._deferred.append((record, arguments))
         if len(self._deferred) > _MAX_DEFERRED:
@@ -162,7 +115,7 @@ class Recorder:
     def _read_tallies(self, ledger: Ledger) -> None:
         followed, self._followed = self._followed, []
         for each in followed:
-            if each.tally() is not None:  # asked first: once it is gone, its row is final
+            if each.tally() is not None:  # checked before the copy, so that no last addition is missed
                 self._followed.append(each)
             if (row := each.row.copy()) != each.exported:
                 ledger.merge([(each.series, list(map(operator.sub, row, each.exported)))])
@@ -173,3 +126,11 @@ class Recorder:
             queue.append(item)
         else:
             self._ledger.add(TELEMETRY_DROPPED, 1, {"signal": signal})
+
+
+process_recorder = PerProcess(Recorder)
+
+
+def warn(message: str, once: bool = False, **attributes: Any) -> None:
+    """Log a fault of telemetry itself. Unlike `events.note`, this never starts a rank or an exporter."""
+    process_recorder.get().add_note(make_note("warning", message, attributes, once))

@@ -1,0 +1,90 @@
+"""The plain records that go from a process to its rank, and from the rank to its outputs."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from shardscope_telemetry.ledger import Ledger, Series
+from shardscope_telemetry.redact import public_url, redact
+
+Level = Literal["debug", "info", "warning", "error"]
+Attributes = dict[str, str | int | float | bool]
+
+
+class SpanContext(NamedTuple):
+    trace_id: str
+    span_id: str
+    sampled: bool | None = None  # the application's choice, if the trace is the application's
+
+
+class SpanRecord(TypedDict):
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    link: SpanContext | None
+    start: int  # nanoseconds since 1970
+    end: int
+    attributes: Attributes
+    error: str | None
+    sampled: bool | None
+    troubled: bool  # it or a child had a retry, a reconnect or an error: never sampled away
+
+
+class Note(TypedDict):
+    """A log line that has no span."""
+
+    level: Level
+    message: str
+    attributes: Attributes
+    once: bool
+
+
+class Activity(TypedDict):
+    stage: str
+    url: str
+    seconds: float
+
+
+class Report(TypedDict):
+    """One export, as JSON. `rows` are increments; gauges and activities replace the process's last."""
+
+    pid: int
+    worker: int | None
+    rows: list[tuple[Series, list[float]]]
+    gauges: list[tuple[Series, float]]
+    spans: list[SpanRecord]
+    notes: list[Note]
+    activities: list[Activity]
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    pid: int
+    worker: int | None
+    gauges: list[tuple[Series, float]]
+    activities: list[Activity]
+    heard_at: float  # time.monotonic()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The rank's totals and gauges at one moment, and what its live processes were doing."""
+
+    time: float
+    ledger: Ledger
+    processes: list[ProcessState]
+
+
+def make_note(level: Level, message: str, attributes: dict[str, Any], once: bool = False) -> Note:
+    return Note(level=level, message=redact(message), attributes=clean(attributes), once=once)
+
+
+def clean(attributes: dict[str, Any]) -> Attributes:
+    """The attributes as they may leave the process: plain values, with no secret in them."""
+    cleaned: Attributes = {}
+    for name, value in attributes.items():
+        if isinstance(value, int | float) or name == "dataset":
+            cleaned[name] = value
+        elif value is not None:
+            cleaned[name] = public_url(value) if name == "url" else redact(str(value))
+    return cleaned

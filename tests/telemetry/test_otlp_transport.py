@@ -1,0 +1,132 @@
+import contextlib
+import gzip
+import ssl
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import grpc
+import pytest
+import trustme
+
+from shardscope_telemetry.outputs.otlp_sender import Sender
+
+
+@pytest.fixture
+def send(monkeypatch):
+    """Sends one request under these OTEL_EXPORTER_OTLP_* settings, and says whether it was taken."""
+
+    def once(**chosen):
+        with monkeypatch.context() as patch:
+            for name, value in chosen.items():
+                patch.setenv(f"OTEL_EXPORTER_OTLP_{name.upper()}", str(value))
+            return Sender("TRACES", 1, print).send(b"request")
+
+    return once
+
+
+@contextlib.contextmanager
+def http_server(*statuses, tls=None):
+    """Yields its address and the (path, headers, body) that it gets. After `statuses` it answers 200."""
+    seen, answers = [], iter(statuses)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.append((self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(next(answers, 200))
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("compression", "expand"), [("none", bytes), ("gzip", gzip.decompress), ("deflate", zlib.decompress)]
+)
+def test_a_body_is_compressed_as_asked(send, compression, expand):
+    with http_server() as (address, seen):
+        assert send(endpoint=f"http://{address}/base/", compression=compression)
+    ((path, headers, body),) = seen
+    assert (path, expand(body)) == ("/base/v1/traces", b"request")
+    assert headers.get("Content-Encoding", "none") == compression
+
+
+def test_a_signals_own_settings_win_and_its_endpoint_is_used_as_it_is(send):
+    with http_server() as (address, seen):
+        own = {"traces_endpoint": f"http://me:pw@{address}/spans", "traces_headers": "A=b%20c, key=x=="}
+        assert send(endpoint=f"http://{address}", headers="other=1", **own)
+    ((path, headers, _),) = seen
+    assert (path, headers["a"], headers["key"], headers["other"]) == ("/spans", "b c", "x==", None)
+    assert headers["Authorization"] == "Basic bWU6cHc="
+
+
+@pytest.mark.parametrize(("status", "taken"), [(503, True), (400, False), (307, False)])
+def test_only_a_transient_refusal_is_tried_again_and_no_redirect_is_followed(send, status, taken):
+    with http_server(status) as (address, seen):
+        assert send(endpoint=f"http://{address}") == taken
+    assert len(seen) == 1 + taken
+
+
+def test_the_environments_proxy_is_used_unless_the_host_is_exempt(send, monkeypatch):
+    with http_server() as (proxy, proxied), http_server() as (address, direct):
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        for exempt in ("", "127.0.0.1"):
+            monkeypatch.setenv("no_proxy", exempt)
+            assert send(endpoint=f"http://{address}")
+    assert [path for path, *_ in proxied + direct] == [f"http://{address}/v1/traces", "/v1/traces"]
+
+
+@contextlib.contextmanager
+def mutual_tls_server(protocol, authority):
+    own = authority.issue_cert("127.0.0.1")
+    if protocol == "grpc":
+        export = {"Export": grpc.unary_unary_rpc_method_handler(lambda body, call: b"")}
+        name = "opentelemetry.proto.collector.trace.v1.TraceService"
+        server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(name, export)])
+        pair = own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes()
+        credentials = grpc.ssl_server_credentials([pair], authority.cert_pem.bytes(), True)
+        port = server.add_secure_port("127.0.0.1:0", credentials)
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(0).wait()
+    else:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.verify_mode = ssl.CERT_REQUIRED
+        own.configure_cert(context)
+        authority.configure_trust(context)
+        with http_server(tls=context) as (address, _):
+            yield address
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_tls_checks_the_collectors_certificate_and_shows_the_clients(send, protocol, tmp_path):
+    authority = trustme.CA()
+    client = authority.issue_cert("trainer")
+    pems = {
+        "certificate": authority.cert_pem,
+        "client_key": client.private_key_pem,
+        "client_certificate": client.cert_chain_pems[0],
+    }
+    for name, pem in pems.items():
+        pem.write_to_path(tmp_path / name)
+    files = {name: tmp_path / name for name in pems}
+    with mutual_tls_server(protocol, authority) as address:
+        common = {"endpoint": f"https://{address}", "protocol": protocol}
+        assert send(**common, **files)
+        assert not send(**common, timeout=0.7, certificate=files.pop("certificate"))
+        assert not send(**common, timeout=0.7, **files)
+        with pytest.raises(ValueError, match="OTEL_EXPORTER_OTLP_CERTIFICATE must be"):
+            send(**common, certificate=tmp_path / "missing")
