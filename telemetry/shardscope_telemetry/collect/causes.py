@@ -57,7 +57,7 @@ class Window:
         for series, row in report["rows"]:
             if series[0] == TRAINER_WAIT.name:
                 self.waits[series[1]] += row[-1]
-            elif series[0] == WAIT_CAUSES.name:  # waiting whose cause was known at once
+            elif series[0] == WAIT_CAUSES.name:  # already booked to a cause by the trainer's timer
                 self.waits[series[1]] -= row[-1]
             elif series[0] == STAGE_SECONDS.name:
                 self._stages[series[1], report["worker"], series[2]] += row[-1]
@@ -69,7 +69,8 @@ class Window:
         for dataset, waited in self.waits.items():
             if waited <= 0:
                 continue
-            # A watched loader may go by another name than its data, and `open()` by none.
+            # Reads by `open()` have no dataset name, so they count for every loader. A watched loader
+            # that matches no dataset takes the work that no other loader claims.
             own = families[dataset] | ({""} if families[dataset] & at_work else unclaimed)
             workers: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
             for (name, worker, stage), seconds in self._stages.items():

@@ -81,7 +81,7 @@ class Rank:
         self._driving.acquire(timeout=PATIENCE_SECONDS)
 
     def resume(self) -> None:
-        with contextlib.suppress(RuntimeError):  # `pause` gave up
+        with contextlib.suppress(RuntimeError):  # `pause` timed out without the lock
             self._driving.release()
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Rank:
         try:
             self.receiver.settle()
             self._deliver()
-            # The log opens first and closes last, so that it can tell what the others lost.
+            # The log opens first and closes last, so that its summary counts what the others dropped.
             for name in reversed(list(self.outputs)):
                 self.receiver.collect()
                 self._deliver()

@@ -119,7 +119,7 @@ class Receiver:
                     connection.close()
 
     def _ask_workers(self) -> None:
-        # One that still owes an answer is stuck or stopped, and must not slow every caller.
+        # Skip a worker that has not answered the last request: it is stuck, and would slow every caller.
         asked = [worker for worker in self._workers if not worker.answers_owed]
         for worker in asked:
             worker.answers_owed = 1

@@ -43,7 +43,7 @@ class Exporter:
                     return
 
     def _send(self, line: bytes) -> None:
-        # Waits as long as it takes: meanwhile the recorder's queues are bounded and its totals exact.
+        # No deadline: while the rank is slow to read, the recorder keeps exact totals in bounded memory.
         unsent = memoryview(line)
         while unsent:
             with contextlib.suppress(TimeoutError):

@@ -56,7 +56,7 @@ class _Clocks:
         self.all: weakref.WeakValueDictionary[int, StageClock] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
         self._key_waiters = 0
-        self._keys_wait = 0.0  # while someone waits, offset by the time that the wait began
+        self._keys_wait = 0.0  # seconds so far, less the start time of a wait that is under way
         runtime.get().ensure_started().activity_sources.append(self._activities)
 
     def keys_wait(self) -> float:

@@ -12,7 +12,7 @@ from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.totals import Stats, named_stages, stats_of
 
-# Waiting is worth a verdict above the first share; under a second in all, only above the second.
+# The share of waiting that counts as a bottleneck. It is higher while the waiting totals under 1 s.
 NOTICEABLE_SHARE, NOTICEABLE_BRIEF_SHARE = 0.10, 0.25
 LEAST_SECONDS = 0.01
 
@@ -163,7 +163,7 @@ def _blame(ledger: Ledger, causes: Mapping[str, float]) -> _Blame:
         blame = _Blame(stage, STAGE_NAMES[stage], part, [split])
         return _narrow_to_named_stage(blame, ledger, causes[stage]) if stage == "transform" else blame
 
-    # What untimed work is likely to be depends on how much of the loader is timed.
+    # Most of the waiting was in no timed stage, so infer its cause from which stages are timed at all.
     watched = {state: ledger.total(metrics.WATCHED_WAIT, state=state) for state in _WATCHED}
     state = max(watched, key=watched.__getitem__) if any(watched.values()) else None
     if state != "starting" and "parse" in causes:

@@ -67,7 +67,7 @@ class OtlpOutput(Output):
             return
         for span in report["spans"]:
             if _is_kept(span, self._sampler):
-                # Healthy spans are dropped first, which leaves room for those that someone will look for.
+                # Healthy spans are dropped first, which leaves room for those with a retry or an error.
                 if len(self._queue) < self._queue_size * (2 if span["troubled"] else 1):
                     self._queue.append(span)
                 else:

@@ -27,7 +27,7 @@ class RecordOutput(Output):
         self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 4
         self._folder = Path()
         self._points: list[record.Point] = []
-        self._point_seconds = 0.4  # workers report no more often
+        self._point_seconds = 0.4  # about as often as workers report
         self._saved_at = 0.0
 
     def configure(self) -> None:

@@ -75,7 +75,7 @@ def _round_up(value: float, steps: tuple[float, ...] = (1, 2, 5, 10)) -> float:
 
 def rates(record: RankRecord, axis: Axis, total: Callable[[Point], float]) -> list[float]:
     """How fast a total grew in each of the axis's columns."""
-    # No finer than the workers' exports, which would show as a comb.
+    # Columns narrower than the workers' export interval would alternate between spikes and zeros.
     columns = max(1, min(_COLUMNS, int((axis.end - axis.start) / EXPORT_INTERVAL)))
     width = max(axis.end - axis.start, 1e-3) / columns
     grown = [0.0] * columns

@@ -48,7 +48,7 @@ def page(records: Sequence[RankRecord]) -> str:
     spans = [span for _, own in ranks for span in own]
     start = min(record.started for record in records)
     end = max([*(record.updated for record in records), *(span.end for span in spans)])
-    # What came before the first read, such as building the model, would only be an empty stretch.
+    # Start the axis at the first span, leaving out time before it, such as building the model.
     ended = all(record.finished for record in records)  # a running job's epoch has no span yet
     start = min((span.start for span in spans), default=start) if ended and whole else start
     axis = charts.Axis(start, start, end)
