@@ -1,7 +1,9 @@
 import gzip
 import io
 import pickle
+import struct
 import sys
+import zlib
 from decimal import Decimal
 
 import numpy as np
@@ -12,6 +14,7 @@ from shardscope import ConfigurationError, CorruptDataError
 from shardscope.formats.tar import Tar
 from shardscope.testing import tar_bytes
 from tests.formats.samples import assert_same, picture, picture_bytes, read
+from tests.support import wait_until
 
 
 @pytest.fixture
@@ -59,6 +62,8 @@ def test_users_add_decoders_and_the_longest_ending_wins(decode):
     ("field", "data"),
     [
         ("png", picture_bytes(picture(1))[:45]),
+        ("heic", b"\0\0\0\x18ftypheic"),
+        ("jpg", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n"),
         ("cls", b"cat"),
         ("json", b"{"),
         ("npy", b"x"),
@@ -118,3 +123,32 @@ def test_decoding_later_gives_what_decoding_at_once_does(tmp_path):
 def test_json_numbers_beyond_a_float_keep_their_value(decode):
     found = decode({"json": b"[1e400, -1e-400, 0.0, 0e5, 1.5, 123456789012345678901234567890]"})["json"]
     assert_same(found, [Decimal("1e400"), Decimal("-1e-400"), 0.0, 0.0, 1.5, 123456789012345678901234567890])
+
+
+def test_a_number_beyond_a_float_is_found_among_many_floats(decode):
+    assert decode({"json": b"[" + b"0.25, " * 200 + b"1E+400]"})["json"] == [0.25] * 200 + [Decimal("1e400")]
+
+
+@pytest.mark.parametrize(
+    ("field", "kind"), [("jfif", "JPEG"), ("tga", "TGA"), ("pnm", "PPM"), ("jpg", "PCX")]
+)
+def test_any_image_extension_is_decoded_by_content(decode, field, kind):
+    assert_same(decode({field: picture_bytes(picture(2), kind)})[field], picture(2))
+
+
+def deep_colour_png():
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(bytes(7)),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize(("field", "data"), [("png", deep_colour_png()), ("pgm", b"P5 2 1 20\n\3\7")])
+def test_an_image_whose_range_pillow_changes_gives_a_warning(decode, caplog, field, data):
+    format = decode({field: data})[field].format
+    wait_until(lambda: "changes the range" in caplog.text and format in caplog.text)

@@ -99,3 +99,32 @@ def test_utf_16_is_refused_with_the_cure(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"a": 1}\n', encoding="utf-16")
     with pytest.raises(CorruptDataError, match="Save it as UTF-8"):
         read(tmp_path)
+
+
+ROWS = [{"n": n} for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        "\ufeff\n" + json.dumps(ROWS) + "\r\n\r\n",
+        json.dumps(["a", "b"]),
+        json.dumps(ROWS, indent=2),
+        "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+        "[\n[1, 2]\n]",
+    ],
+)
+def test_one_json_array_is_not_one_sample(tmp_path, text):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(text.encode()))
+    for attempt in (read, shardscope.index):
+        with pytest.raises(shardscope.ConfigurationError, match=r"a\.json\.gz.* one JSON array.*jq"):
+            attempt(tmp_path, on_error="skip")
+
+
+def test_lines_that_are_arrays_are_samples(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(ROWS)}\n" * 2)
+    (tmp_path / "b.jsonl").write_text("[1, 2]\n")
+    assert read(tmp_path) == [ROWS, ROWS, [1, 2]]
+    shardscope.index(tmp_path, target_bytes=10)
+    assert read(tmp_path) == [ROWS, ROWS, [1, 2]]

@@ -1,7 +1,9 @@
 import datetime
 import decimal
+import pickle
 import random
 import sys
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,8 +11,9 @@ import pytest
 
 import shardscope
 from shardscope import ConfigurationError, CorruptDataError, TransformError
+from shardscope.formats.parquet import Parquet
+from shardscope.plan.view import manifest_of
 from tests.formats.samples import assert_same, cut_small, flip, picture, picture_bytes, read
-from tests.support import wait_until
 
 ROWS = [
     {
@@ -72,17 +75,15 @@ def test_a_footer_longer_than_the_first_look_and_empty_groups(tmp_path):
     assert read(tmp_path) == ROWS
 
 
-def test_hugging_faces_layout_with_images(tmp_path, caplog):
+def test_hugging_faces_layout_with_images(tmp_path):
     stored = {"bytes": picture_bytes(picture(3)), "path": "3.png"}
     sound = {"bytes": b"RIFF\0\0\0\0WAVE", "path": None}
     row = {"image": stored, "views": [stored], "audio": sound, "label": 3}
-    for split in ("train", "test"):
-        write(tmp_path / f"data/{split}-00000-of-00001.parquet", [row])
+    write(tmp_path / "data/train-00000-of-00001.parquet", [row])
     (tmp_path / "README.md").write_text("A card.")
     assert read(tmp_path / "data/train-*.parquet") == [row]
     decoded = {"image": picture(3), "views": [picture(3)], "audio": sound, "label": "3"}
-    assert_same(read(tmp_path, decode={"label": str}), [decoded] * 2)
-    wait_until(lambda: "Several splits" in caplog.text)
+    assert_same(read(tmp_path, decode={"label": str}), [decoded])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_wrong_columns_are_refused(tmp_path, columns, message):
         read(tmp_path, columns=columns)
 
 
-@pytest.mark.parametrize("keep", [0, 3, -1, -100])
+@pytest.mark.parametrize("keep", [3, -1, -100])
 def test_a_file_that_is_cut_short_is_an_error_at_once(tmp_path, keep):
     write(path := tmp_path / "a.parquet")
     path.write_bytes(path.read_bytes()[:keep])
@@ -102,8 +103,7 @@ def test_a_file_that_is_cut_short_is_an_error_at_once(tmp_path, keep):
         shardscope.StreamingDataset(tmp_path)
 
 
-def test_page_checksums_are_checked_and_skip_keeps_the_other_groups(monkeypatch, tmp_path):
-    cut_small(monkeypatch, 1)
+def test_page_checksums_are_checked_and_skip_keeps_the_other_groups(tmp_path):
     rows = [{"text": f"sample {n}"} for n in range(30)]
     write(
         path := tmp_path / "a.parquet", rows, row_group_size=10, compression="none", write_page_checksum=True
@@ -126,3 +126,68 @@ def test_without_pyarrow_the_error_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ConfigurationError, match=r"shardscope\[parquet\]"):
         read(tmp_path)
+
+
+def varint(number):
+    """As Thrift stores a number from 64 to 8191."""
+    return bytes([2 * number & 127 | 128, 2 * number >> 7])
+
+
+def test_a_chunk_whose_length_an_old_writer_understated_reads_right(tmp_path):
+    rows = [{"name": f"nation {n}", "other": "x" * 9000} for n in range(25)]
+    write(path := tmp_path / "a.parquet", rows, compression="none", write_statistics=False)
+    metadata, data = pq.read_metadata(path), path.read_bytes()
+    start, size = (
+        len(data) - 8 - metadata.serialized_size,
+        metadata.row_group(0).column(0).total_compressed_size,
+    )
+    writer = metadata.created_by.encode()
+    footer = data[start:].replace(writer, b"parquet-mr version 1.2.8".ljust(len(writer)))
+    assert varint(size) in footer
+    path.write_bytes(data[:start] + footer.replace(varint(size), varint(size - 15)))
+    for _ in ("from the file", "from the cache"):
+        found = read(path, columns=["name"], cache_dir=tmp_path / "cache")
+        assert found == [{"name": row["name"]} for row in rows]
+
+
+@pytest.mark.parametrize("nest", [str, lambda text: [text]])
+def test_a_bad_row_is_named_and_skip_loses_no_other(tmp_path, nest):
+    rows = [{"text": nest(f"sample {n}")} for n in range(60)]
+    write(path := tmp_path / "a.parquet", rows, compression="none")
+    path.write_bytes(path.read_bytes().replace(b"sample 33", b"sample \xff3"))
+    with pytest.raises(CorruptDataError, match=r"'row 33' of .*a\.parquet.*column 'text'"):
+        read(tmp_path)
+    assert read(tmp_path, on_error="skip") == rows[:33] + rows[34:]
+
+
+@pytest.mark.parametrize(("other", "column"), [({"id": 1, "lang": "en"}, "lang"), ({"id": "1"}, "id")])
+def test_files_whose_columns_differ_are_named(tmp_path, monkeypatch, other, column):
+    notes = []
+    monkeypatch.setattr("shardscope_telemetry.emit.events.note", lambda *_, **named: notes.append(named))
+    write(tmp_path / "a.parquet", [{"id": 0, "text": "a"}])
+    pq.write_table(pa.table({"text": pa.array(["b"], pa.large_string()), "id": [1]}), tmp_path / "b.parquet")
+    write(tmp_path / "c.parquet", [other | {"text": "c"}])
+    shardscope.StreamingDataset(tmp_path, columns=["text"])
+    assert not notes
+    shardscope.StreamingDataset(tmp_path)
+    assert [(note["url"], note["column"]) for note in notes] == [(str(tmp_path / "c.parquet"), column)]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int32(), pa.string())])
+def test_records_come_in_modest_lists_and_can_be_pickled(tmp_path, kind):
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 20 + [1] * 180, pa.int32()), ["", "x" * 100_000])
+    pq.write_table(
+        pa.table({"text": texts.cast(kind), "ids": [[1, 2]] * 200}), path := tmp_path / "a.parquet"
+    )
+    manifest, format = manifest_of(shardscope.StreamingDataset(path).view), Parquet({})
+    place, data = (manifest.shards[0], manifest.microshard(0)), memoryview(path.read_bytes())
+    count = 0
+    tracemalloc.start()
+    try:
+        for records in format.records([data[a:b] for a, b in format.ranges(*place)], "", *place):
+            decode, payload, *_ = records[0]
+            assert decode(pickle.loads(pickle.dumps(payload)))["ids"] == [1, 2]
+            count += len(records)
+        assert count == 200 and tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()

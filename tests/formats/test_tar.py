@@ -148,7 +148,7 @@ def test_a_cut_compressed_archive_is_an_error(read, compress, keep):
         read(compress(WHOLE)[:keep])
 
 
-@pytest.mark.parametrize("length", [*range(0, END + 1, 512), 100, 513, END + 511])
+@pytest.mark.parametrize("length", [*range(512, END + 1, 512), 100, 513, END + 511])
 def test_a_cut_anywhere_is_an_error_with_shard_and_offset(read, length):
     with pytest.raises(CorruptDataError, match=rf"shard\.tar.* offset {length}"):
         read(WHOLE[:length])
@@ -211,3 +211,48 @@ def test_a_member_past_the_limit_takes_no_memory(read):
 def test_an_absurd_size_is_an_error(read, size):
     with pytest.raises(CorruptDataError):
         read(with_field(WHOLE, 124, size))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize(
+    ("length", "whole"),
+    [(3 * 2560 + 600, 3), (3 * 2560 + 100, 3), (3 * 2560, 3), (3 * 2560 - 100, 2), (3 * 2560 - 1024, 2)],
+    ids=["next data", "next header", "between samples", "own data", "between members"],
+)
+def test_skip_keeps_the_last_sample_before_a_cut_only_if_it_is_whole(tmp_path, length, whole, indexed):
+    (tmp_path / "a.tar").write_bytes(WHOLE[:length])
+    if indexed:
+        assert shardscope.index(tmp_path, on_error="skip").samples == whole
+    found = list(shardscope.StreamingDataset(tmp_path, on_error="skip"))
+    assert found == [each | {"__url__": str(tmp_path / "a.tar")} for each in SAMPLES[:whole]]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("count", [2, 100])
+def test_index_refuses_a_tar_whose_members_lie_apart(tmp_path, on_error, count):
+    (tmp_path / "a.tar").write_bytes(
+        archive([(f"{n}.{field}", b"1") for field in "xy" for n in range(count)])
+    )
+    with pytest.raises(CorruptDataError, match=r"'0\.y' lies apart.*--sort=name") as caught:
+        shardscope.index(tmp_path, on_error=on_error)
+    assert "skip" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("keys", [2, 70])
+def test_two_whole_samples_with_one_key_are_two_samples(tmp_path, keys):
+    members = [
+        (f"{n % keys}.{field}", b"%d" % n) for n in range(2 * keys) for field in ("xy", "yx")[n >= keys]
+    ]
+    (tmp_path / "a.tar").write_bytes(archive(members))
+    expected = [(b"%d" % n,) * 2 for n in range(2 * keys)]
+    assert [(each["x"], each["y"]) for each in shardscope.StreamingDataset(tmp_path)] == expected
+    shardscope.index(tmp_path)
+    assert [(each["x"], each["y"]) for each in shardscope.StreamingDataset(tmp_path)] == expected
+
+
+def test_members_without_an_extension_give_one_warning(read, monkeypatch):
+    notes = []
+    monkeypatch.setattr("shardscope_telemetry.emit.events.note", lambda *_, **named: notes.append(named))
+    names = ["README", ".DS_Store", "a.x", "images/0001", "images/0002"]
+    assert len(read(archive([(name, b"1") for name in names]))) == 1
+    assert [note["first"] for note in notes] == ["images/0001"]

@@ -1,10 +1,12 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
 
 import shardscope
 from shardscope import ConfigurationError, CorruptDataError
-from tests.formats.samples import assert_same, cut_small, read
+from tests.formats.samples import GOLDEN, assert_same, cut_small, read
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", ">i4", "int64"])
@@ -18,12 +20,12 @@ def test_npy_files_are_cut_into_writable_blocks_and_the_rest_is_left(monkeypatch
 
 
 @pytest.mark.parametrize("dtype", ["uint16", np.uint16, np.dtype("uint16"), torch.uint16])
-def test_raw_files_are_counted_from_their_sizes_alone(store, dtype):
+def test_raw_files_are_counted_from_their_sizes_and_one_small_read(store, dtype):
     for name, count in (("a", 20), ("empty", 0), ("short", 3), ("z", 9)):
         store.put(f"s3://bucket/t/{name}.bin", np.arange(count, dtype="uint16").tobytes())
     dataset = shardscope.StreamingDataset("s3://bucket/t/", sequence_length=4, dtype=dtype)
     assert (len(dataset), sum(each.tokens for each in dataset.view.microshards)) == (7, 28)
-    assert store.counts().gets == 0
+    assert store.counts().gets == 3
     batch = next(iter(shardscope.DataLoader(dataset, batch_size=7)))
     assert batch[:, 0].tolist() == [0, 4, 8, 12, 16, 0, 4]
 
@@ -69,3 +71,47 @@ def test_a_state_does_not_resume_under_another_sequence_length(tmp_path):
     )
     with pytest.raises(ConfigurationError):
         eight.load_state_dict(four.state_dict())
+
+
+def llm_c(magic, version, tokens):
+    return struct.pack("<iii1012x", magic, version, len(tokens)) + tokens.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored"),
+    [
+        ("uint16", lambda tokens: llm_c(20240520, 1, tokens)),
+        ("uint32", lambda tokens: llm_c(20240801, 7, tokens)),
+        ("uint16", lambda tokens: struct.pack("<7sQBQ", b"LITPKDS", 1, 8, 8) + tokens.tobytes()),
+    ],
+)
+def test_a_header_gives_the_type_and_is_not_taken_for_tokens(tmp_path, dtype, stored):
+    tokens = np.arange(8, dtype=dtype)
+    (tmp_path / "a.bin").write_bytes(stored(tokens))
+    for given in (None, dtype):
+        assert_same(read(tmp_path, sequence_length=4, dtype=given), list(tokens.reshape(2, 4)))
+    with pytest.raises(ConfigurationError, match=f"holds {dtype}, not int64"):
+        read(tmp_path, sequence_length=4, dtype="int64")
+    (tmp_path / "a.bin").write_bytes(stored(tokens)[:-4])
+    with pytest.raises(CorruptDataError, match="cut short"):
+        read(tmp_path, sequence_length=4)
+
+
+def test_llm_cs_other_files_are_refused_by_name(tmp_path):
+    (tmp_path / "hellaswag_val.bin").write_bytes(llm_c(20240522, 1, np.arange(8)))
+    with pytest.raises(ConfigurationError, match=r"hellaswag_val\.bin is an llm\.c file of multiple-choice"):
+        read(tmp_path, sequence_length=4, dtype="uint16")
+
+
+@pytest.mark.parametrize("where", ["local", "s3", "http"])
+def test_megatrons_index_gives_the_type_and_the_size(store, where):
+    for file in (GOLDEN.parent / "layouts/megatron").iterdir():
+        store.put(f"s3://bucket/{file.name}", file.read_bytes())
+    folder = {"local": store.root / "bucket", "s3": "s3://bucket", "http": f"{store.endpoint}/bucket"}[where]
+    url = f"{folder}/text_document.bin"
+    assert_same(read(url, sequence_length=100), list(np.arange(300, dtype="uint16").reshape(3, 100)))
+    with pytest.raises(ConfigurationError, match="holds uint16, not int32, as its Megatron index says"):
+        read(url, sequence_length=100, dtype="int32")
+    store.put("s3://bucket/text_document.bin", bytes(400))
+    with pytest.raises(CorruptDataError, match="300 uint16 tokens"):
+        read(url, sequence_length=100)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import subprocess
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from PIL import Image
 
 import shardscope
 from shardscope import ConfigurationError, CorruptDataError, CredentialsError, ShardWriter
@@ -121,6 +123,14 @@ def test_a_failed_upload_leaves_no_dataset_and_a_rerun_mends_it(store, replacing
         ({"cls": 1.5}, "Field 'cls'"),
         ({"jpg": "photo.jpg"}, "pass the file's bytes"),
         ({"npy": np.array([{}])}, "Field 'npy'"),
+        ({"cls": "007"}, "read back as 7"),
+        ({"json": {"a": [{1: "cat"}]}}, "turn the key 1 into text"),
+        ({"json": np.array([5], "datetime64[ns]")}, "no form for datetime64"),
+        ({"npy": [2**63 + 1, -1]}, "values would change"),
+        ({"npz": {"x": [1, "a"]}}, "values would change"),
+        ({"npy": np.ma.masked_equal([1, 2], 2)}, "mask would be lost"),
+        ({"jpg": np.ones((2, 2), bool)}, "would change the values"),
+        ({"heic": picture(1)}, "cannot write heic"),
         (b"bytes", "dict of fields"),
     ],
 )
@@ -133,6 +143,62 @@ def test_a_sample_that_would_not_read_back_is_refused_and_the_rest_are_kept(tmp_
     assert labels(tmp_path) == [0, 1]
     with pytest.raises(ConfigurationError, match="is closed"):
         writer.write({"cls": 2})
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (20, 20, 4), "uint8")
+NOISE[0, 0, 3] = 0  # a colour that cannot be seen is a value too
+PICTURES = {
+    "mask": Image.frombytes("P", (2, 2), bytes([0, 3, 7, 20])),
+    "grey": NOISE[..., 0],
+    "colour": NOISE[..., :3],
+    "transparent": NOISE,
+    "bool": NOISE[..., 0] > 99,
+    "int8": np.array([[-1, 0], [1, 2]], "int8"),
+    "uint16": np.array([[100, 300], [20000, 40000]], "uint16"),
+    "int16": np.array([[-1000, -500], [40, 3000]], "int16"),
+    "uint32": np.array([[0, 2**32 - 1]], "uint32"),
+    "float32": np.array([[0.25, np.nan]], "float32"),
+    "float64": np.array([[0.1, 0.2]]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("field", "holds"),
+    [
+        ("png", "mask grey colour transparent bool uint16"),
+        ("tif", "mask grey colour transparent bool uint16 int16 float32"),
+        ("webp", "colour transparent"),
+        ("bmp", "mask grey colour bool"),
+        ("gif", "mask grey"),
+        ("pgm", "grey colour bool"),
+    ],
+)
+def test_an_image_is_stored_exactly_or_refused(tmp_path, field, holds):
+    with ShardWriter(tmp_path) as writer:
+        for key, value in PICTURES.items():
+            with contextlib.suppress(ConfigurationError):
+                writer.write({"__key__": key, field: value})
+    found = {sample["__key__"]: np.asarray(sample[field]) for sample in read(tmp_path, decode=True)}
+    assert found.keys() >= set(holds.split())
+    for key, pixels in found.items():
+        np.testing.assert_equal(pixels.tolist(), np.asarray(PICTURES[key]).tolist())
+
+
+def test_a_key_may_come_again_where_readers_tell_the_samples_apart(tmp_path):
+    with ShardWriter(tmp_path) as writer:
+        for label, key in enumerate("abab"):
+            writer.write({"__key__": key, "cls": label})
+        with pytest.raises(ConfigurationError, match="is taken"):
+            writer.write({"__key__": "a", "txt": ""})
+    assert labels(tmp_path) == [0, 1, 2, 3]
+
+
+def test_an_array_may_have_any_name(tmp_path):
+    arrays = {"allow_pickle": np.arange(2), "file": np.ones(1)}
+    with ShardWriter(tmp_path) as writer:
+        writer.write({"npz": arrays})
+    assert_same(read(tmp_path, decode=True)[0]["npz"], arrays)
 
 
 @pytest.fixture

@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shardscope import checks
+from shardscope.decoding import arrow_values
+from shardscope.decoding.arrow_values import pyarrow
 from shardscope.errors import CorruptDataError
+from shardscope.formats.base import RUN_BYTES, Damaged
 from shardscope.formats.numbered import numbered, unchanged
 
 Row = dict[str, Any]
 
-
-def pyarrow(module: str = "pyarrow") -> Any:
-    return checks.optional_module(module, "parquet", "Reading Parquet or Arrow data")
+_LIST_BYTES = 3 * RUN_BYTES
+_ROW_BYTES = 320  # a record and its dict
 
 
 @contextlib.contextmanager
@@ -24,30 +25,56 @@ def damage_named(url: str) -> Iterator[None]:
         raise CorruptDataError(f"{url} cannot be read: {str(error).strip()}") from None
 
 
-def rows(
-    batches: Iterable[Any], url: str, first: int, finish: Callable[[Row], Row] = unchanged
-) -> Iterator[list[Any]]:
+def row_decoder(schema: Any, then: Callable[[Row], Row] = unchanged) -> Callable[[Row], Row]:
+    finish = arrow_values.fields_finisher(schema)
+    return then if finish is None else lambda row: then(finish(row))
+
+
+def rows(batches: Iterable[Any], url: str, first: int) -> Iterator[list[Any]]:
+    """For batches in Arrow's own format, whose offsets nothing has checked yet."""
+    arrow = pyarrow()
     with damage_named(url):
         for batch in batches:
-            batch.validate(full=True)  # a bad offset would otherwise be followed
-            yield _records(batch, url, first, finish)
+            try:
+                with damage_named(url):
+                    for column in batch.columns:  # bad text costs only its row, further on
+                        is_text = column.type == arrow.string()
+                        (column.view(arrow.binary()) if is_text else column).validate(full=True)
+            except CorruptDataError as error:
+                yield [Damaged(str(error))] * batch.num_rows
+            else:
+                yield from batch_records(batch, row_decoder(batch.schema), url, first)
             first += batch.num_rows
 
 
-def _records(batch: Any, url: str, first: int, finish: Callable[[Row], Row]) -> list[Any]:
-    # As Python objects, lists of numbers take many times their size, so they wait in Arrow's form.
-    lists = {field.name: batch[at] for at, field in enumerate(batch.schema) if "list<" in str(field.type)}
-    columns = [
-        [None] * batch.num_rows if name in lists else batch[at].to_pylist()
-        for at, name in enumerate(batch.schema.names)
-    ]
-    names = batch.schema.names
-    made = [dict(zip(names, values, strict=False)) for values in zip(*columns, strict=False)]
-    if not lists:
-        return numbered(finish, made, url, first)
+def batch_records(
+    batch: Any, decode: Callable[[Row], Row], url: str, first: int, in_nanoseconds: Any = None
+) -> Iterator[list[Any]]:
+    """Halves the batch until each part is of a modest size, and a bad row stands alone.
 
-    def with_lists(payload: tuple[int, Row]) -> Row:
-        at, row = payload
-        return finish(row | {name: column[at].as_py() for name, column in lists.items()})
+    `in_nanoseconds` has some of the same columns again, with finer times.
+    """
+    count = batch.num_rows
+    if count <= 1 or sum(map(arrow_values.held_bytes, batch.columns)) + count * _ROW_BYTES <= _LIST_BYTES:
+        try:
+            records = numbered(decode, _held_rows(batch, in_nanoseconds), url, first)
+        except ValueError as error:
+            records = [Damaged(f"Sample 'row {first}' of {url} cannot be read: {error}.")]
+        if len(records) == count:
+            yield records
+            return
+    for start, length in ((0, count // 2), (count // 2, count - count // 2)) if count > 1 else ():
+        finer = in_nanoseconds and in_nanoseconds.slice(start, length)
+        yield from batch_records(batch.slice(start, length), decode, url, first + start, finer)
 
-    return numbered(with_lists, enumerate(made), url, first)
+
+def _held_rows(batch: Any, in_nanoseconds: Any) -> list[Row]:
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[name] = arrow_values.held(column)
+        except (ValueError, ArithmeticError) as error:
+            raise ValueError(f"column {name!r}: {error}") from None
+    for name in in_nanoseconds.schema.names if in_nanoseconds else ():
+        columns[name] = arrow_values.with_nanoseconds(columns[name], arrow_values.held(in_nanoseconds[name]))
+    return [dict(zip(columns, values, strict=False)) for values in zip(*columns.values(), strict=False)]

@@ -4,16 +4,18 @@ Reading has two steps. Bytes become *records*, which are cheap and wait in the s
 is decoded into a sample only when its turn comes.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 from shardscope import checks
 from shardscope.decoding.fields import Decode
 from shardscope.errors import ConfigurationError, CorruptDataError
+from shardscope.formats import foreign
 from shardscope.formats.compression import decompressed
-from shardscope.formats.reader import ByteReader
+from shardscope.formats.reader import ByteReader, peeked
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -61,6 +63,7 @@ class Damaged:
     message: str
     ends_shard: bool = False  # nothing after it can be found
     error: type[CorruptDataError] = CorruptDataError
+    spoils_shard: bool = False  # other samples of the shard look whole, and are not
 
 
 class Position(NamedTuple):
@@ -91,6 +94,10 @@ class Format:
     ) -> Iterable[Entry]:
         """The manifest's entries, from the format's `index` or else from the headers of `files`."""
         raise NotImplementedError
+
+    def misread_before(self, shards: Sequence[Shard]) -> str:
+        """Why a state that an earlier release saved over these very shards may not fit; mostly empty."""
+        return ""
 
     def ranges(self, shard: Shard, microshard: Microshard) -> list[tuple[int, int]]:
         """The byte ranges to fetch for a microshard."""
@@ -128,6 +135,14 @@ class Format:
 class ScannedFormat(Format):
     """A format that is read from front to back, compressed or not. It works without a manifest."""
 
+    kind: ClassVar[foreign.Kind]
+    indexing = False  # every shard is then read from its start, just once
+
+    def for_indexing(self) -> Self:
+        clone = copy.copy(self)
+        clone.indexing = True
+        return clone
+
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
         """Records from where the reader stands. A run ends with the record that takes it to `run_bytes`.
 
@@ -149,6 +164,9 @@ class ScannedFormat(Format):
         try:
             if start.compressed or start.offset == 0:
                 compressed, chunks = decompressed(chunks, url)
+            if start.offset == 0:
+                head, chunks = peeked(chunks, foreign.HEAD_BYTES)
+                foreign.refuse_unless(self.kind, head, url, self.name)
             reader = ByteReader(chunks, 0 if compressed else start.offset)
             reader.skip(start.offset - reader.offset)
             for run in self.runs(reader, url, start.mark, run_bytes, whole):

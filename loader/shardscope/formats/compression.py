@@ -2,7 +2,6 @@
 
 import bz2
 import functools
-import itertools
 import lzma
 import re
 import zlib
@@ -12,7 +11,7 @@ from typing import Any
 import zstandard
 
 from shardscope.errors import CorruptDataError
-from shardscope.formats.reader import ByteReader
+from shardscope.formats.reader import ByteReader, peeked
 
 _PIECE = 1 << 20
 _MAGIC_BYTES = 10
@@ -61,11 +60,7 @@ _CODECS: dict[bytes, Callable[[], Any]] = {
 
 def decompressed(chunks: Iterator[memoryview], url: str) -> tuple[bool, Iterator[memoryview]]:
     """Whether the stream is compressed, and its plain bytes either way."""
-    seen, head = [], b""
-    while len(head) < _MAGIC_BYTES and (chunk := next(chunks, None)) is not None:
-        seen.append(chunk)
-        head += chunk[:_MAGIC_BYTES]
-    chunks = itertools.chain(_draining(seen), chunks)
+    head, chunks = peeked(chunks, _MAGIC_BYTES)
     for magic, codec in _CODECS.items():
         if re.match(magic, head):
             return True, _inflate(chunks, codec, url)
@@ -83,11 +78,6 @@ def inflated(data: bytes | memoryview, limit: int, what: str) -> bytes:
             f"{what} unpacks to more than max_sample_bytes={limit}; raise that to read it."
         )
     return plain
-
-
-def _draining(chunks: list[memoryview]) -> Iterator[memoryview]:
-    while chunks:
-        yield chunks.pop(0)
 
 
 def _inflate(chunks: Iterator[memoryview], codec: Callable[[], Any], url: str) -> Iterator[memoryview]:

@@ -3,18 +3,24 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardscope.decoding import json_values
 from shardscope.errors import CorruptDataError
+from shardscope.formats import foreign
 from shardscope.formats.base import Damaged, Position, Run, ScannedFormat
 from shardscope.formats.numbered import NumberedFormat, numbered
 from shardscope.formats.reader import ByteReader
+from shardscope.plan.manifest import Microshard, Shard
 
 _NEWLINE = re.compile(rb"\n")
+_NUMBERS = re.compile(rb"\[[\d\s,.eE+-]+\]")
+_NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MARK = codecs.BOM_UTF8
+_BLANK = b" \t\r" + _MARK
+_LIST_BYTES = 64 << 10  # as records, short lines take many times their size
 
 
 class JsonLines(NumberedFormat, ScannedFormat):
@@ -25,8 +31,19 @@ class JsonLines(NumberedFormat, ScannedFormat):
         *(".json" + ending for ending in _COMPRESSED),
     )
     unit = "line"
+    kind = foreign.JSON_LINES
+
+    def records(
+        self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
+    ) -> Iterator[list[Any]]:
+        start, whole = Position(microshard.offset, microshard.mark), microshard.length == shard.size
+        return (run.records for run in self.scan(iter(data), url, start, _LIST_BYTES, whole))
 
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
+        from_start, runs = reader.offset == 0, self._runs(reader, url, mark, run_bytes)
+        return _unless_one_array(runs, url) if from_start and whole else runs
+
+    def _runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int) -> Iterator[Run]:
         while True:
             start, parts = reader.offset, list[memoryview]()
             try:
@@ -65,9 +82,7 @@ class JsonLines(NumberedFormat, ScannedFormat):
         lines = text.split(b"\n")
         if not lines[-1]:
             lines.pop()
-        records = [
-            r for r in numbered(_parsed, lines, url, lines_before + 1) if r[1].lstrip(b" \t\r" + _MARK)
-        ]
+        records = [r for r in numbered(_parsed, lines, url, lines_before + 1) if r[1].lstrip(_BLANK)]
         if len(text) > self.max_sample_bytes:
             records = [self._unless_too_long(record) for record in records]
         return Run(records, Position(end, lines_before + len(lines)))
@@ -80,6 +95,40 @@ class JsonLines(NumberedFormat, ScannedFormat):
             f"Sample {line!r} of {url} is longer than max_sample_bytes={self.max_sample_bytes}; "
             "raise that to read it."
         )
+
+
+def _unless_one_array(runs: Iterator[Run], url: str) -> Iterator[Run]:
+    """Holds the first runs back until their lines show that the file is not one JSON document."""
+    held, records = list[Run](), list[Any]()
+    try:
+        for run in runs:
+            held.append(run)
+            records += run.records[:2]
+            if len(records) >= 2 or (records and not _line(records[0]).startswith(b"[")):
+                break
+    except CorruptDataError:
+        yield from held
+        raise
+    if records and _is_one_array([_line(record) for record in records[:2]], url):
+        raise foreign.refusal(foreign.JSON_ARRAY, url, JsonLines.name)
+    while held:
+        yield held.pop(0)
+    yield from runs
+
+
+def _line(record: Any) -> bytes:
+    return b"" if isinstance(record, Damaged) else bytes(record[1].strip(_BLANK))
+
+
+def _is_one_array(lines: list[bytes], url: str) -> bool:
+    """By the file's first two lines. A short shard of token lists may well have only one."""
+    if not lines[0].startswith(b"["):
+        return False
+    if len(lines) == 1:
+        return not (_NUMBERS.fullmatch(lines[0]) and _NAMED_AS_LINES.search(url))
+    # A line of JSON Lines that was cut is followed by a whole one.
+    goes_on = lines[0].endswith((b"[", b"{", b",")) or lines[1].startswith((b",", b"]"))
+    return goes_on and (lines[0] == b"[" or not (lines[1].startswith(b"[") and lines[1].endswith(b"]")))
 
 
 def _parsed(line: bytes) -> Any:

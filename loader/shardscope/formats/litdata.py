@@ -26,6 +26,7 @@ _UNPACKS = 4  # a guess, for compressed data that does not say
 class Litdata(OwnIndexFormat):
     name = "litdata"
     shard_name = re.compile(r"chunk-\d+-\d+.*\.bin")
+    count_name = "chunk_size"
     options = ("allow_pickle", "sequence_length")
 
     def __init__(self, options: FormatOptions) -> None:
@@ -52,7 +53,7 @@ class Litdata(OwnIndexFormat):
         return (([chunk["filename"]], chunk | {"config": config}) for chunk in index["chunks"])
 
     def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
-        config, count = listed["config"], count_in(listed, "chunk_size")
+        config, count = listed["config"], count_in(listed, self.count_name)
         size, packed = count_in(listed, "chunk_bytes"), bool(_WHOLE_ZSTD.fullmatch(file.name))
         if not packed:
             expect_size(file, size)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shardscope.decoding.arrow_values import pyarrow
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import items
-from shardscope.formats.arrow_rows import damage_named, pyarrow, rows
+from shardscope.formats.arrow_rows import damage_named, rows
 from shardscope.formats.headers import Peek
 from shardscope.plan.manifest import Microshard
 

@@ -70,6 +70,7 @@ _NDARRAY = re.compile(rf"ndarray(?::({'|'.join(_NUMBER_TYPES.values())})?(?::([\
 class Mds(OwnIndexFormat):
     name = "mds"
     shard_name = re.compile(r".*\.mds(\.\w+)?")
+    count_name = "samples"
     options = ("allow_pickle",)
 
     def __init__(self, options: FormatOptions) -> None:
@@ -93,7 +94,7 @@ class Mds(OwnIndexFormat):
 
     def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
         packed = file.name != listed["raw_data"]["basename"]
-        stored, count = listed["zip_data" if packed else "raw_data"], count_in(listed, "samples")
+        stored, count = listed["zip_data" if packed else "raw_data"], count_in(listed, self.count_name)
         if packed and listed["compression"].partition(":")[0] not in _COMPRESSIONS:
             raise ConfigurationError(
                 f"{file.url} is compressed with {listed['compression']!r}, which is not supported. "

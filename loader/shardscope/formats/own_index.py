@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError
 from shardscope.formats.headers import Peek, entries_of
 from shardscope.formats.numbered import NumberedFormat
-from shardscope.plan.manifest import Entry
+from shardscope.plan.manifest import Entry, Shard
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -24,6 +24,7 @@ Listed = dict[str, Any]  # what the index says of one shard
 
 class OwnIndexFormat(NumberedFormat):
     shard_name: ClassVar[re.Pattern[str]]  # how its writer names them
+    count_name: ClassVar[str]  # under which the index gives a shard's number of samples
 
     @classmethod
     def wrote(cls, index: bytes) -> bool:
@@ -66,6 +67,8 @@ class OwnIndexFormat(NumberedFormat):
 
         def entry(file: Peek) -> Entry:
             with _blaming_index(folder):
+                if not file.size and not count_in(chosen[file.name], self.count_name):
+                    return Shard(file.name, 0), []
                 return self.entry(file, chosen[file.name], len(chosen) <= MOST_SHARDS_TO_CUT)
 
         return entries_of(client, folder, [present[name] for name in chosen], entry)
@@ -73,6 +76,7 @@ class OwnIndexFormat(NumberedFormat):
 
 def expect_size(file: Peek, size: int) -> None:
     if file.size != size:
+        file.refuse_unless(None, "a shard")
         raise ObjectChangedError(
             f"{file.url} has {file.size} bytes, and {INDEX_NAME} says {size}. Restore it, or write the "
             "dataset again."

@@ -2,29 +2,32 @@
 
 import functools
 import hashlib
-import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shardscope.decoding import hugging_face
+from shardscope.decoding.arrow_values import pyarrow
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats.arrow_rows import Row, damage_named, pyarrow, rows
-from shardscope.formats.base import RUN_BYTES, FormatOptions, own_decoders
+from shardscope.formats import foreign
+from shardscope.formats.arrow_rows import Row, damage_named, row_decoder
+from shardscope.formats.base import FormatOptions, own_decoders
 from shardscope.formats.headers import Peek, entries_of
 from shardscope.formats.numbered import NumberedFormat, unchanged
+from shardscope.formats.parquet_rows import MAGIC, RowGroups, parsed_footer
+from shardscope.formats.parquet_schemas import SchemaCheck
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import TARGET_BYTES
-from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
-from shardscope_telemetry.emit import events
 
-_MAGIC = b"PAR1"
 _GAP_BYTES = 8 << 10  # cheaper to fetch than to ask again for what follows
 _MOST_RANGES = 16  # for one microshard, which fetches them in turn
-_MOST_BATCH_ROWS = 1024
-_SPLIT = re.compile(r"(?:^|/)(train|test|validation)[-/]")
+# parquet-mr before 1.2.9 left a dictionary's header out of a column chunk's length, so pyarrow reads up to
+# 100 bytes further. Such a file is marked in `Shard.version`, the one field that a dataset's id leaves out.
+_OLD_WRITER = re.compile(r"parquet-mr(?! version \d)|parquet-mr version (0\.|1\.[01]\.|1\.2\.[0-8]\b)")
+_OLD_VERSION = "parquet-mr before 1.2.9"
+_UNDERSTATED_BYTES = 100
 
 
 class Parquet(NumberedFormat):
@@ -40,31 +43,30 @@ class Parquet(NumberedFormat):
         usable = isinstance(columns, list | tuple) and columns and all(isinstance(c, str) for c in columns)
         if columns is not None and not usable:
             raise ConfigurationError(f'columns must be a list of names such as ["text"], not {columns!r}.')
-        self._columns = columns and list(dict.fromkeys(columns))
+        self._columns = list(dict.fromkeys(columns)) if columns else None
         self._decoders = own_decoders(options)
 
     def own_entries(
         self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None
-    ) -> Iterable[Entry]:
-        splits = {found[1] for file in files if (found := _SPLIT.search(urls.relative(folder, file.url)))}
-        if len(splits) > 1:
-            events.note(
-                "warning",
-                "Several splits are read as one dataset. Choose one with a glob such as train-*.parquet.",
-                url=folder,
-                splits=", ".join(sorted(splits)),
-            )
-        return entries_of(client, folder, files, self._entry)
+    ) -> Iterator[Entry]:
+        check = SchemaCheck()
+        for url, fields, entry in entries_of(client, folder, files, self._examined):
+            if entry[1]:
+                check.add(url, fields)
+            yield entry
 
     def ranges(self, shard: Shard, microshard: Microshard) -> list[tuple[int, int]]:
         """The footer comes along, so that a microshard in the cache is complete by itself."""
         chunks = shard.meta["pieces"][str(microshard.mark)]["ranges"]
-        return [*((start, end) for start, end in chunks), (shard.meta["footer"], shard.size)]
+        more = _UNDERSTATED_BYTES if shard.version == _OLD_VERSION else 0
+        return [
+            *((start, min(end + more, shard.size)) for start, end in chunks),
+            (shard.meta["footer"], shard.size),
+        ]
 
     def records(
         self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
     ) -> Iterator[list[Any]]:
-        source = _Fetched(self.ranges(shard, microshard), data)
         row_bytes = max(microshard.plain // microshard.samples, 1)
         if row_bytes > self.max_sample_bytes:
             raise CorruptDataError(
@@ -72,49 +74,43 @@ class Parquet(NumberedFormat):
                 f"max_sample_bytes={self.max_sample_bytes}; raise that to read them."
             )
         with damage_named(url):
-            file = pyarrow("pyarrow.parquet").ParquetFile(
-                source,
-                metadata=_metadata(data[-1]),
-                buffer_size=RUN_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            groups = range(*shard.meta["pieces"][str(microshard.mark)]["groups"])
-            count = min(RUN_BYTES // row_bytes + 1, _MOST_BATCH_ROWS)
-            batches = (  # a group at a time, since pyarrow cannot join some nested types across groups
-                batch.select(self._columns) if self._columns else batch
-                for group in groups
-                for batch in file.iter_batches(count, [group], self._columns, use_threads=False)
-            )
-            finish = self._row_decoder(file.schema_arrow)
-        return rows(batches, url, microshard.mark, finish)
+            file = RowGroups(self.ranges(shard, microshard), data, url, self._columns, row_bytes)
+            decode = row_decoder(file.schema, self._column_decoder(file.schema))
+        groups = range(*shard.meta["pieces"][str(microshard.mark)]["groups"])
+        return file.records(groups, microshard.mark, decode)
 
     def value_decoder(self) -> Callable[[Any], Any]:
         return hugging_face.with_images
 
-    def _row_decoder(self, schema: Any) -> Callable[[Row], Row]:
+    def _column_decoder(self, schema: Any) -> Callable[[Row], Row]:
         if self._decoders is None:
             return unchanged
         declared = hugging_face.image_columns(schema.metadata)
-        decoders = {
+        decoders: dict[str, Callable[[Any], Any]] = {
             field.name: functools.partial(hugging_face.with_images, declared=field.name in declared)
             for field in schema
             if "bytes: " in str(field.type)
-        } | self._decoders
+        }
+        decoders |= self._decoders
         return lambda row: {name: decoders.get(name, unchanged)(value) for name, value in row.items()}
 
-    def _entry(self, file: Peek) -> Entry:
+    def _examined(self, file: Peek) -> tuple[str, list[Any], Entry]:
+        """The file's URL, the fields that will be read, and its entry."""
+        if not file.size:
+            return file.url, [], (Shard(file.name, 0), [])
         ending = file.tail(8)
         footer_bytes = int.from_bytes(ending[:4], "little") + 8
         if ending[4:] == b"PARE":
             raise ConfigurationError(f"{file.url} is encrypted Parquet, which is not supported.")
-        if ending[4:] != _MAGIC or footer_bytes > file.size:
+        if ending[4:] != MAGIC or footer_bytes > file.size:
+            file.refuse_unless(foreign.PARQUET, "Parquet")
             raise CorruptDataError(f"{file.url} has no Parquet footer: it is cut short, or is not Parquet.")
         footer = file.tail(footer_bytes)
         with damage_named(file.url):
-            metadata = _metadata(footer)
-            names = metadata.schema.to_arrow_schema().names
-            if missing := [name for name in self._columns or () if name not in names]:
+            metadata = parsed_footer(footer)
+            schema = metadata.schema.to_arrow_schema()
+            names, is_old = schema.names, _OLD_WRITER.match(metadata.created_by or "")
+            if metadata.num_rows and (missing := [name for name in self._columns or () if name not in names]):
                 raise ConfigurationError(f"{file.url} has no column {missing[0]!r}. It has {names}.")
             pieces = list(self._pieces(metadata, file.size - footer_bytes))
         meta = {
@@ -123,7 +119,9 @@ class Parquet(NumberedFormat):
             "columns": self._columns,
             "pieces": {str(microshard.mark): piece for microshard, piece in pieces},
         }
-        return Shard(file.name, file.size, None, meta), [microshard for microshard, _ in pieces]
+        shard = Shard(file.name, file.size, _OLD_VERSION if is_old else None, meta)
+        fields = [field for field in schema if not self._columns or field.name in self._columns]
+        return file.url, fields, (shard, [microshard for microshard, _ in pieces])
 
     def _pieces(self, metadata: Any, data_end: int) -> Iterator[tuple[Microshard, dict[str, Any]]]:
         prefixes = tuple(f"{name}." for name in self._columns) if self._columns else ""
@@ -153,10 +151,6 @@ class Parquet(NumberedFormat):
                 spans, first_group, first_row, count, plain = [], number + 1, first_row + count, 0, 0
 
 
-def _metadata(footer: bytes | memoryview) -> Any:
-    return pyarrow("pyarrow.parquet").read_metadata(pyarrow().BufferReader(_MAGIC + footer))
-
-
 def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
     for start, end in sorted(spans):
@@ -165,26 +159,3 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             joined.append((start, end))
     return joined
-
-
-class _Fetched(io.RawIOBase):
-    """The ranges that were fetched, each at its place in the file."""
-
-    def __init__(self, ranges: list[tuple[int, int]], data: Sequence[memoryview]) -> None:
-        self._parts = list(zip(ranges, data, strict=True))
-        self._size, self._at = ranges[-1][1], 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        found = b""
-        for (start, end), part in self._parts:
-            if start <= self._at < end:
-                found = bytes(part[self._at - start :][:size])
-        self._at += size
-        return found.ljust(size, b"\0")  # pyarrow reads a little past the chunks of some old writers

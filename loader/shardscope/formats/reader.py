@@ -2,6 +2,28 @@
 
 from collections.abc import Iterator
 
+from shardscope.errors import CorruptDataError
+
+
+def peeked(chunks: Iterator[memoryview], count: int) -> tuple[bytes, Iterator[memoryview]]:
+    """The first `count` bytes, or as many as there are, and all the chunks again. Damage keeps its place."""
+    seen, head, damage = list[memoryview](), b"", None
+    try:
+        while len(head) < count and (chunk := next(chunks, None)) is not None:
+            seen.append(chunk)
+            head += chunk[: count - len(head)]
+    except CorruptDataError as error:
+        damage = error
+
+    def again() -> Iterator[memoryview]:
+        while seen:
+            yield seen.pop(0)
+        if damage:
+            raise damage
+        yield from chunks
+
+    return head, again()
+
 
 class ByteReader:
     """A parser's hot loop may work on `view` and `at` directly, and call `take` across a chunk's end."""

@@ -1,5 +1,6 @@
 """WebDataset tars: adjacent members that share a key make one sample."""
 
+import itertools
 import operator
 import re
 from bisect import bisect_left
@@ -8,6 +9,7 @@ from typing import Any
 
 from shardscope.decoding.fields import Decode, FieldDecoder
 from shardscope.errors import CorruptDataError
+from shardscope.formats import foreign
 from shardscope.formats.base import (
     Damaged,
     FormatOptions,
@@ -19,11 +21,15 @@ from shardscope.formats.base import (
 )
 from shardscope.formats.compression import inflated
 from shardscope.formats.reader import ByteReader
-from shardscope.formats.tar_members import members
+from shardscope.formats.tar_members import CutInsideError, members
 from shardscope.formats.tar_stretch import Stretch, regular_stretch
+from shardscope_telemetry.emit import events
 
 _META = re.compile(r"__[^/]*__(/|$)")
 _KEYS_REMEMBERED = 200_000  # at least, for noticing a sample whose members lie apart
+_REPACK = "Unpack the shard, and pack it again with `tar --sort=name` or `shardscope pack`"
+
+Fields = tuple[str, ...]  # a sample's, with `__key__` and `__url__`
 
 
 class Tar(ScannedFormat):
@@ -37,6 +43,7 @@ class Tar(ScannedFormat):
         ".tzst",
         *(f".tar.{c}" for c in ("gz", "bz2", "xz", "zst", "zstd")),
     )
+    kind = foreign.TAR
     options = ("decode", "allow_pickle")
     # Not a method, which would cost more: it is asked of every sample.
     origin = staticmethod(operator.itemgetter("__key__", "__url__"))  # type: ignore[assignment]
@@ -60,8 +67,11 @@ class Tar(ScannedFormat):
         records: list[Any] = []
         sample: dict[str, Any] = {}
         key: str | None = None
-        seen: set[str] = set()
-        seen_before: set[str] = set()
+        seen: dict[str, Fields] = {}  # the samples that have ended
+        seen_before: dict[str, Fields] = {}
+        fields: Fields = ()
+        layouts: set[Fields] = set()  # of those samples
+        warned = False
         start = sample_end = reader.offset
         run_end = start + run_bytes
 
@@ -69,11 +79,30 @@ class Tar(ScannedFormat):
             if records[-1] is sample:
                 records[-1] = Damaged(f"Sample {key!r} of {url} at offset {start} cannot be read: {reason}.")
 
+        def end_sample() -> None:
+            nonlocal fields
+            if key is None:
+                return
+            if tuple(sample) != fields:  # otherwise one tuple serves them all
+                layouts.add(fields := tuple(sample))
+            if earlier := seen.get(key) or seen_before.get(key):
+                _judge_repeat(records, sample, earlier, url, start)
+            seen[key] = fields
+
+        def last_is_whole(error: CorruptDataError) -> bool:
+            if isinstance(error, CutInsideError) and (following := _split_unusual(error.member))[1]:
+                return following[0] != key
+            if not whole:  # the manifest's count settles it
+                return True
+            # A resumed read knows no earlier run, and must decide as the first read did.
+            known = layouts if self.indexing else [each for each in records[:-1] if isinstance(each, dict)]
+            return bool(known) and all(sample.keys() >= set(each) for each in known)
+
         def full_run() -> Run:
             nonlocal records, run_end, seen, seen_before
             run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
-            if len(seen) > _KEYS_REMEMBERED:
-                seen_before, seen = seen, set()
+            if len(seen) > _KEYS_REMEMBERED and not self.indexing:
+                seen_before, seen = seen, {}
             return run
 
         def in_bulk(
@@ -83,7 +112,9 @@ class Tar(ScannedFormat):
             if found:
                 rest = found.first
                 yield from zip(names[:rest], contents, ends, strict=False)
-                if seen.isdisjoint(found.keys) and seen_before.isdisjoint(found.keys):
+                if key not in found.keys and all(
+                    each.keys().isdisjoint(found.keys) for each in (seen, seen_before)
+                ):
                     rest = found.stop
                     yield "", found, found.ends[-1]
             yield from zip(names[rest:], contents[rest:], ends[rest:], strict=True)
@@ -91,30 +122,31 @@ class Tar(ScannedFormat):
         try:
             for name, data, end in members(reader, url, self.max_sample_bytes, whole, in_bulk):
                 if isinstance(data, Stretch):
-                    at = 0
+                    end_sample()
+                    at, fields = 0, tuple(data.samples[0])
+                    layouts.add(fields)
                     while at < len(data.keys):
                         if sample_end >= run_end and records:
                             yield full_run()
                         stop = min(bisect_left(data.ends, run_end, at) + 1, len(data.keys))
                         records += data.samples[at:stop]
-                        seen.update(data.keys[at:stop])
+                        seen.update(zip(data.keys[at:stop], itertools.repeat(fields)))
                         at, sample_end = stop, data.ends[stop - 1]
                     key, start, sample = data.keys[-1], data.ends[-2], data.samples[-1]
+                    del seen[key]  # more of its members may follow
                     continue
                 stem, _, field = name.partition(".")
                 if "/" in field or not stem or stem[-1] == "/" or stem[0] == "_":
                     stem, field = _split_unusual(name)
                 if not field:
+                    warned = warned or _warn_if_without_extension(name, url)
                     continue
                 if stem != key:
+                    end_sample()
                     if sample_end >= run_end and records:
                         yield full_run()
                     key, start, sample = stem, sample_end, {"__key__": stem, "__url__": url}
                     records.append(sample)
-                    if stem in seen or stem in seen_before:
-                        spoil(f"{name!r} lies apart from its other members; pack with `tar --sort=name`")
-                        _spoil_earlier_part(records, stem)
-                    seen.add(stem)
                 field = field.lower()
                 if field in sample:
                     spoil(f"it has the field {field!r} twice")
@@ -122,11 +154,14 @@ class Tar(ScannedFormat):
                     spoil(str(data))
                 sample[field] = data
                 sample_end = end
-        except CorruptDataError:
-            # The last sample may lack members, so it goes with the damage.
-            if records[:-1]:
+        except CorruptDataError as error:
+            if records and last_is_whole(error):
+                end_sample()
+                yield Run(records, Position(sample_end))
+            elif records[:-1]:  # the last sample may lack members, so it goes with the damage
                 yield Run(records[:-1], Position(start))
             raise
+        end_sample()
         if records:
             yield Run(records, Position(sample_end))
 
@@ -140,8 +175,38 @@ def _split_unusual(name: str) -> tuple[str, str]:
     return folder + slash + stem, "" if not stem or _META.match(name) else field
 
 
-def _spoil_earlier_part(records: list[Any], key: str) -> None:
-    # Otherwise the first that the user hears of it is a missing field in their transform.
+def _warn_if_without_extension(name: str, url: str) -> bool:
+    base = name.rpartition("/")[2]
+    is_note = base.isalpha() and base.isupper()  # README, LICENSE
+    if base.startswith(".") or is_note or _META.match(name.removeprefix("./")):
+        return False
+    events.note(
+        "warning",
+        "Passed over the members of a tar that have no extension. The extension names a sample's field: "
+        "rename the files, as in 0001.jpg, and pack them again.",
+        url=url,
+        first=name,
+    )
+    return True
+
+
+def _judge_repeat(records: list[Any], sample: dict[str, Any], earlier: Fields, url: str, offset: int) -> None:
+    """A key that comes again is another sample if it repeats a field, and else the rest of the first."""
+    key, own = sample["__key__"], list(sample)[2:]
+    if sample.keys() == set(earlier):
+        return
+    if not set(own).isdisjoint(earlier):
+        message = (
+            "Two samples have one key and different fields. If they are meant to be one, pack them again."
+        )
+        events.note("warning", message, url=url, key=key)
+        return
+    damage = Damaged(
+        f"Sample {key!r} of {url} at offset {offset} cannot be read: {f'{key}.{own[0]}'!r} lies apart from "
+        f"its other members, which would pass for a whole sample. {_REPACK}.",
+        spoils_shard=True,
+    )
+    # The earlier part too, or the first that the user hears of it is a missing field in their transform.
     for position, record in enumerate(records):
         if isinstance(record, dict) and record["__key__"] == key:
-            records[position] = records[-1]
+            records[position] = damage

@@ -27,6 +27,12 @@ class Unreadable(str):
     """In place of a member's data: why there is none."""
 
 
+class CutInsideError(CorruptDataError):
+    """The archive fails in the data of a member whose header was whole."""
+
+    member = ""
+
+
 def members(
     reader: ByteReader,
     url: str,
@@ -60,7 +66,7 @@ def members(
             header = reader.take(BLOCK)
             view, at, limit, base = reader.view, reader.at, len(reader.view), reader.base
             if len(header) < BLOCK:
-                if header or whole or extension:
+                if header or extension or (whole and base + at):  # no bytes at all are an empty shard
                     raise _damage(url, base + at, "it is cut short, with no end-of-archive marker")
                 return
 
@@ -122,6 +128,26 @@ def _uncommon_member(
                 member=name,
             )
         return
+    try:
+        data = _content(reader, url, name, kind, size, extension, max_bytes)
+    except CorruptDataError as damage:
+        error = CutInsideError(str(damage))
+        error.member = name
+        raise error from None
+    if isinstance(data, Unreadable) or (kind in _FILE_TYPES and not name.endswith("/")):
+        yield name, data, reader.offset
+
+
+def _content(
+    reader: ByteReader,
+    url: str,
+    name: str,
+    kind: int,
+    size: int,
+    extension: dict[bytes, bytes],
+    max_bytes: int,
+) -> bytes | Unreadable:
+    end = reader.offset + size + -size % BLOCK
     data: bytes | Unreadable
     if size > max_bytes:
         data = Unreadable(
@@ -131,13 +157,11 @@ def _uncommon_member(
         data = Unreadable(f"{name!r} is a sparse file; pack it without --sparse")
     else:
         data = reader.take(size)
-    padded = size + -size % BLOCK
-    reader.skip(offset + BLOCK + padded - reader.offset)
-    if reader.offset < offset + BLOCK + padded:
+    reader.skip(end - reader.offset)
+    if reader.offset < end:
         reason = data if isinstance(data, Unreadable) else f"it is cut short inside {name!r}"
         raise _damage(url, reader.offset, reason)
-    if isinstance(data, Unreadable) or (kind in _FILE_TYPES and not name.endswith("/")):
-        yield name, data, reader.offset
+    return data
 
 
 def _read_extension(reader: ByteReader, url: str, kind: int, size: int) -> dict[bytes, bytes]:

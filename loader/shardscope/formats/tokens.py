@@ -1,8 +1,5 @@
-"""Token files, `.npy` or raw: a sample is a block of `sequence_length` tokens."""
+"""Token files, raw or with a header: a sample is a block of `sequence_length` tokens."""
 
-import io
-import math
-import tokenize
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,16 +7,18 @@ import numpy as np
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError
+from shardscope.formats import foreign
 from shardscope.formats.base import RUN_BYTES, FormatOptions
 from shardscope.formats.headers import Peek, entries_of
 from shardscope.formats.numbered import NumberedFormat, numbered, unchanged
 from shardscope.formats.reader import ByteReader
+from shardscope.formats.token_headers import Layout, layout_of
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import Sizing, apportion
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 
-_HEADER_BYTES = 4096
+_MOST_AT_ONCE = 4096
 
 
 class Tokens(NumberedFormat):
@@ -43,45 +42,52 @@ class Tokens(NumberedFormat):
     ) -> Iterator[list[Any]]:
         return blocks(ByteReader(iter(data)), np.dtype(shard.meta["dtype"]), unchanged, url, microshard)
 
-    def _entry(self, file: Peek) -> Entry:
-        head = file.head(_HEADER_BYTES) if not file.name.lower().endswith(".bin") else b""
-        if head.startswith(b"\x93NUMPY"):
-            start, dtype, tokens = self._npy_layout(file, head)
-        elif self._dtype is None:
-            raise ConfigurationError(
-                f'{file.url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".'
+    def misread_before(self, shards: Sequence[Shard]) -> str:
+        if shard := next((shard for shard in shards if "header" in shard.meta), None):
+            return (
+                f"Earlier releases took the {shard.meta['header']} of {shard.name!r} for tokens, so a state "
+                "that one of them saved counts other blocks. Start the epoch anew."
             )
-        else:
-            start, dtype, tokens = 0, self._dtype, file.size // self._dtype.itemsize
-            if file.size % dtype.itemsize:
-                raise CorruptDataError(
-                    f"{file.url} has {file.size} bytes, which is no whole number of {dtype} tokens. "
-                    "It is cut short, or dtype= is wrong."
-                )
-        shard = Shard(file.name, file.size, None, {"dtype": dtype.str})
-        return shard, block_microshards(start, tokens, self._length, dtype.itemsize)
+        return (
+            "A state does not resume under another sequence_length= or dtype=, and Megatron's .idx now "
+            "settles the type: if it was saved under a wrong one, start the epoch anew."
+        )
 
-    def _npy_layout(self, file: Peek, head: bytes) -> tuple[int, np.dtype[Any], int]:
-        stream, npy = io.BytesIO(head), np.lib.format
-        try:
-            read = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-            shape, by_column, dtype = read(stream)
-        except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
-            raise CorruptDataError(f"The header of {file.url} is damaged: {error}. Replace it.") from None
-        if dtype.kind not in "iu" or (by_column and len(shape) > 1):
+    def _entry(self, file: Peek) -> Entry:
+        head = file.head(foreign.HEAD_BYTES)
+        layout = layout_of(file, head) or self._raw_layout(file, head)
+        if layout is None:
+            return Shard(file.name, 0), []
+        if self._dtype is not None and self._dtype.name != layout.dtype.name:
             raise ConfigurationError(
-                f"{file.url} holds {dtype}{' in Fortran order' if by_column else ''}, and tokens are "
-                "integers in C order. Save it as such, or leave it out with a glob."
+                f"{file.url} holds {layout.dtype}, not {self._dtype}, as its {layout.told_by} says. "
+                "Leave out dtype=."
             )
-        if self._dtype is not None and self._dtype.name != dtype.name:
-            raise ConfigurationError(f"{file.url} holds {dtype}, not {self._dtype}. Leave out dtype=.")
-        tokens = math.prod(shape)
-        if stream.tell() + tokens * dtype.itemsize != file.size:
+        meta = {"dtype": layout.dtype.str}
+        if layout.start and (layout.told_by != "header" or file.name.lower().endswith(".bin")):
+            meta["header"] = layout.told_by  # only where a release has misread it, since the id hashes this
+        shard = Shard(file.name, file.size, None, meta)
+        return shard, block_microshards(layout.start, layout.tokens, self._length, layout.dtype.itemsize)
+
+    def _raw_layout(self, file: Peek, head: bytes) -> Layout | None:
+        """None for an empty file of no known type."""
+        # Tokens of one byte may spell anything, and wider ones may start like a short magic number.
+        kind, is_bytes = foreign.kind_of(head), self._dtype is not None and self._dtype.itemsize == 1
+        if kind is foreign.LFS_POINTER or (kind is foreign.WEB_PAGE and not is_bytes):
+            raise foreign.refusal(kind, file.url, "tokens")
+        if self._dtype is None and not file.size:
+            return None
+        if self._dtype is None:
+            raise ConfigurationError(
+                f"{file.url} has no header that gives the type of its tokens, and no Megatron .idx beside "
+                'it. Pass the type, as in dtype="uint16".'
+            )
+        if file.size % self._dtype.itemsize:
             raise CorruptDataError(
-                f"{file.url} has {file.size} bytes, which does not fit the {tokens} tokens that its header "
-                "promises. It was cut short or appended to: save it again."
+                f"{file.url} has {file.size} bytes, which is no whole number of {self._dtype} tokens. "
+                "It is cut short, or dtype= is wrong."
             )
-        return stream.tell(), dtype, tokens
+        return Layout(0, self._dtype, file.size // self._dtype.itemsize, "dtype=")
 
 
 def required_length(value: int | None) -> int:
@@ -107,7 +113,7 @@ def blocks(
     """Each block owns its memory, so it is writable and keeps no neighbour alive."""
     length = microshard.tokens // microshard.samples
     size, native = length * dtype.itemsize, dtype.newbyteorder("=")
-    step = max(RUN_BYTES // size, 1)
+    step = min(max(RUN_BYTES // size, 1), _MOST_AT_ONCE)
     for done in range(0, microshard.samples, step):
         count = min(step, microshard.samples - done)
         if len(data := reader.take(count * size)) < count * size:

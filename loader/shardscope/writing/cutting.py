@@ -82,7 +82,7 @@ def microshards_of(
             Microshard(first.offset, end - first.offset, samples, 0, first.mark, plain, tap.take_hash())
         )
 
-    for run in format.scan(tap, url, Position(), min(max(size // count // 8, 1), _STEP)):
+    for run in format.for_indexing().scan(tap, url, Position(), min(max(size // count // 8, 1), _STEP)):
         records = [record for record in run.records if _keeps_its_place(record, skip)]
         if (
             records
@@ -104,6 +104,8 @@ def microshards_of(
 def _keeps_its_place(record: object, skip: bool) -> bool:
     if not isinstance(record, Damaged):
         return True
+    if record.spoils_shard:
+        raise CorruptDataError(record.message)
     if not skip:
         raise CorruptDataError(f"{record.message} Mend the shard, or index the rest with --on-error skip.")
     if record.ends_shard:

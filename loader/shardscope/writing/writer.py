@@ -26,6 +26,7 @@ _SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 # A key ends at the first dot of the base name, and readers pass over names such as `__meta__`.
 _KEY = re.compile(r"(?!__[^/]*__(/|$))((?!\.\.?/)[^/\0]+/)*[^/.\0]+")
+_NOT_FIELDS = ("__key__", "__url__", "__local_path__")
 _FIELD = re.compile(r"[^/\0]+")
 
 
@@ -59,7 +60,8 @@ class ShardWriter:
         self._client = Client(options)
         self._progress = progress
         self._tar = bytearray()
-        self._keys: set[str] = set()
+        self._keys: list[str] = []  # of the shard that is filling
+        self._fields_by_key: dict[str, set[str]] = {}
         self._entries: list[Entry] = []
         self._uploader = ThreadPoolExecutor(1, "shardscope-upload")
         self._upload: Future[Entry] | None = None
@@ -81,13 +83,18 @@ class ShardWriter:
             raise ConfigurationError(f"A sample must be a dict of fields, not {type(sample).__name__}.")
         key = sample.get("__key__", f"{self.samples:09}")
         members = _members(key, sample)
-        if key in self._keys:
-            raise ConfigurationError(f"The key {key!r} is taken. Give each sample its own, or leave it out.")
+        names = {field.lower() for field in sample if field not in _NOT_FIELDS}
+        if self._keys[-1:] == [key] or self._fields_by_key.get(key, names) != names:
+            raise ConfigurationError(
+                f"The key {key!r} is taken, by the sample just before or by one with other fields, so "
+                "readers would take the two for parts of one. Give each sample its own, or leave it out."
+            )
         size = len(self._tar) + len(members) + len(_END_OF_ARCHIVE)
         if self._keys and (size > self._shard_bytes or len(self._keys) == self._shard_samples):
             self._start_upload()
         self._tar += members
-        self._keys.add(key)
+        self._keys.append(key)
+        self._fields_by_key[key] = names
         self.samples += 1
 
     def close(self) -> None:
@@ -152,7 +159,7 @@ class ShardWriter:
         except BaseException:
             self._stop()  # going on would leave a hole in the dataset
             raise
-        tar, self._tar, self._keys = self._tar, bytearray(), set()
+        tar, self._tar, self._keys, self._fields_by_key = self._tar, bytearray(), [], {}
         tar += _END_OF_ARCHIVE
         self._upload = self._uploader.submit(self._store, f"shard-{len(self._entries):06}.tar", tar)
 
@@ -185,7 +192,7 @@ def _members(key: str, sample: Mapping[str, Any]) -> bytes:
         )
     parts, seen = [], set()
     for field, value in sample.items():
-        if field in ("__key__", "__url__", "__local_path__"):
+        if field in _NOT_FIELDS:
             continue
         if not isinstance(field, str) or not _FIELD.fullmatch(field) or field.lower() in seen:
             raise ConfigurationError(
