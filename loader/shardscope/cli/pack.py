@@ -49,17 +49,16 @@ def pack(
             f"cls numbers {len(found.classes):,} classes from 0, as {packing.CLASSES_NAME} lists them: "
             + _some(found.classes)
         )
-    if found.left_out:
-        lines.append(
-            f"Left out {len(found.left_out):,} files with no extension or no class: {_some(found.left_out)}"
-        )
+    for reason in dict.fromkeys(found.left_out.values()):
+        names = [name for name, why in found.left_out.items() if why == reason]
+        lines.append(f"Left out {len(names):,} files {reason}: {_some(names)}")
     result = {
         "url": writer.url,
         "samples": writer.samples,
         "shards": len(writer.shards),
         "fields": fields,
         "classes": found.classes,
-        "left_out": found.left_out,
+        "left_out": list(found.left_out),
     }
     common.show(result, lines, as_json)
 

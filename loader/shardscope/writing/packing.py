@@ -15,14 +15,17 @@ from shardscope.writing.writer import ShardWriter, is_key
 
 CLASSES_NAME = "_classes.json"
 
-_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_CLUTTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+# Readers skip a top folder named like `__meta__`, so the keys of such a folder start with this.
+_ESCAPE = "_/"
 
 
 @dataclass
 class Survey:
     samples: dict[str, dict[str, Path]] = field(default_factory=dict)  # by key, then by field
     classes: list[str] = field(default_factory=list)  # a label is a position in this
-    left_out: list[str] = field(default_factory=list)
+    class_of: dict[str, str] = field(default_factory=dict)  # by key
+    left_out: dict[str, str] = field(default_factory=dict)  # each file's reason
     bytes: int = 0
 
 
@@ -50,9 +53,13 @@ def survey(client: Client, folder: str, out: str, labels: bool | None, first_dot
             stem, extension = _split(name)
         parent, slash, base = stem.rpartition("/")
         key = parent + slash + base.replace(".", "_")
-        if not extension or not is_key(key) or (labels and not parent):
-            found.left_out.append(name)
+        if parent and not is_key(key):
+            key = _ESCAPE + key
+        if reason := _reason_to_leave_out(key, extension, labels and not parent):
+            found.left_out[name] = reason
             continue
+        if labels:
+            found.class_of[key] = parent.partition("/")[0]
         sample = found.samples.setdefault(key, {})
         if stems.setdefault(key, stem) != stem or extension in sample or (labels and extension == "cls"):
             raise ConfigurationError(
@@ -65,7 +72,7 @@ def survey(client: Client, folder: str, out: str, labels: bool | None, first_dot
         raise NotFoundError(
             f"{folder} holds no files to pack. Each needs an extension, and with labels a class folder."
         )
-    found.classes = sorted({key.partition("/")[0] for key in found.samples}) if labels else []
+    found.classes = sorted(set(found.class_of.values()))
     return found
 
 
@@ -78,7 +85,7 @@ def pack(
         for at in range(len(keys)) if seed is None else stable.permutation(len(keys), "pack", seed).tolist():
             key = keys[at]
             sample: dict[str, Any] = {name: path.read_bytes() for name, path in found.samples[key].items()}
-            label = {"cls": labels[key.partition("/")[0]]} if labels else {}
+            label = {"cls": labels[found.class_of[key]]} if labels else {}
             writer.write({"__key__": key, **sample, **label})
             advance(sum(map(len, sample.values())))
         classes = urls.join(writer.url, CLASSES_NAME)
@@ -86,6 +93,14 @@ def pack(
             client.put(classes, json.dumps(found.classes).encode())
         elif client.find(classes):
             client.delete(classes)
+
+
+def _reason_to_leave_out(key: str, extension: str, lacks_class: bool) -> str | None:
+    if not extension:
+        return "with no extension"
+    if lacks_class:
+        return "outside the class folders"
+    return None if is_key(key) else "named like __meta__, which WebDataset keeps for metadata"
 
 
 def _split(name: str, first_dot: bool = False) -> tuple[str, str]:
