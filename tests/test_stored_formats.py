@@ -7,7 +7,7 @@ import pytest
 
 from shardscope import leases
 from shardscope.cache.cache import CacheAccess
-from shardscope.sources.discovery import Catalog
+from shardscope.sources.cached_listing import parse_listing
 from tests.golden.make_loader import FOREVER, URL, loader
 from tests.support import REPOSITORY
 from tests.support.shards import batches_of, flat
@@ -51,6 +51,6 @@ def test_a_cache_serves_its_entries_and_its_listing_opens(store, tmp_path):
     # The listing's key holds the port that the store had then, so open it by name.
     (listing,) = (tmp_path / "cache/shardscope-v1").glob("catalog-*")
     stored, _ = CacheAccess(tmp_path / "cache").read(listing.name)
-    assert Catalog.loads(bytes(stored), [URL]).manifest.samples == 31
+    assert parse_listing(bytes(stored), [URL]).manifest.samples == 31
     assert sorted(flat(batches_of(loader(cache_dir=tmp_path / "cache")))) == list(range(31))
     assert not [request for request in store.requests() if request.url.endswith(".tar")]

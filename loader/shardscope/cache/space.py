@@ -33,6 +33,7 @@ class Space:
         recorded = os.pread(ledger, 32, 0).strip()
         self.total = int(recorded) if recorded.isdigit() else 0
         if not recorded.isdigit():
+            os.ftruncate(ledger, 0)
             self.survey()
 
     def survey(self) -> list[StoredFile]:

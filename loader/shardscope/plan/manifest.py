@@ -123,7 +123,10 @@ class Manifest:
     def loads(cls, data: bytes | bytearray, url: str) -> "Manifest":
         lines = io.BytesIO(data)
         try:
-            head = versions.check_header(json.loads(lines.readline()), "manifest", VERSION, url)
+            head = json.loads(lines.readline())
+            if url.endswith(MANIFEST_NAME) and (head["shardscope"] != "manifest" or head["version"] < 1):
+                raise ValueError("its first line is not a manifest's")
+            versions.check_header(head, "manifest", VERSION, url)
             if head.get("unfinished"):
                 raise CorruptDataError(
                     f"The dataset beside {url} is still being written, or its writer was interrupted. "
@@ -132,7 +135,7 @@ class Manifest:
             manifest = cls(head["format"], (parse_entry(line) for line in lines if line.strip()))
             if manifest.id != head["id"]:
                 raise ValueError("it was cut or edited")
-        except (ValueError, LookupError, TypeError, OverflowError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
             raise CorruptDataError(
                 f"The manifest {url} is damaged: {error}. Run `shardscope index` again."
             ) from None

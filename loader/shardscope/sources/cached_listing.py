@@ -1,13 +1,19 @@
 """The cache keeps the last listing and manifest too, so that a job can start while the store is down."""
 
+import contextlib
 import dataclasses
+import json
 
 from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
-from shardscope.errors import UnavailableError
+from shardscope.errors import ShardscopeError, UnavailableError
+from shardscope.formats import FORMATS
 from shardscope.formats.base import FormatOptions
-from shardscope.plan import stable
+from shardscope.plan import stable, versions
+from shardscope.plan.manifest import Manifest
+from shardscope.sources import naming
 from shardscope.sources.discovery import Catalog, ManifestChoice, described, discover
 from shardscope.storage import urls
+from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
@@ -37,10 +43,10 @@ def discover_with_cache(
     shaping = {name: repr(value) for name, value in options.items() if name != "decode"}
     if namespaces := {name for name in map(client.namespace, locations) if name is not None}:
         shaping["store"] = " ".join(sorted(namespaces))
-    key = CATALOG_PREFIX + stable.digest([*map(public_url, locations)], public_url(str(manifest)), shaping)
+    key = CATALOG_PREFIX + stable.digest([*map(urls.identity, locations)], _name_of(manifest), shaping)
     stored = bytes(cache.read(key)[0] or b"")
     cache.prepare()
-    known = Catalog.loads(stored, locations) if stored and pinned else None
+    known = parse_listing(stored, locations) if stored and pinned else None
     if known and known.manifest and known.manifest.id == pinned and known.manifest.microshard(0).sha256:
         # The hashes vouch for the bytes, whatever versions the objects have by now.
         return dataclasses.replace(known, files=[file._replace(version=None) for file in known.files])
@@ -56,9 +62,61 @@ def discover_with_cache(
     except UnavailableError as error:
         if not stored:
             raise
+        known = known or parse_listing(stored, locations)
+        if known is None:  # it is damaged, so the store is worth the usual wait
+            return discover(client, locations, manifest, options)
         events.note("warning", "The store is out of reach, so the cached listing is used.", cause=str(error))
         client.policy.reached.update(map(urls.origin, locations))  # it has answered before: wait for misses
-        return Catalog.loads(stored, locations)
-    if (fresh := catalog.dumps()) != stored:
+        return dataclasses.replace(known, offline=True)
+    if (fresh := _serialized(catalog)) != stored:
         cache.write(key, [fresh], replace=True)
     return catalog
+
+
+def parse_listing(data: bytes, locations: list[str]) -> Catalog | None:
+    """None if it is damaged, or from a later release. Logins and queries are taken from the locations."""
+    first_line, _, rest = data.partition(b"\n")
+    with contextlib.suppress(ShardscopeError, ValueError, LookupError, TypeError, RecursionError):
+        head = versions.check_header(json.loads(first_line), "catalog", 1, "The cached listing")
+        files = [ObjectInfo(*facts) for facts in head["files"]]
+        manifest = Manifest.loads(rest, "in the cache") if rest else None
+        typed = all(isinstance(file.url, str) and isinstance(file.size, int | None) for file in files)
+        if typed and head["format"] in FORMATS and (manifest is None or len(manifest.shards) == len(files)):
+            return Catalog(head["format"], _with_secrets(files, locations), manifest)
+    return None
+
+
+def _name_of(manifest: ManifestChoice) -> str:
+    return str(manifest) if isinstance(manifest, bool | None) else _storable(str(manifest))
+
+
+def _storable(url: str) -> str:
+    return public_url(url) + naming.query_tag(url)
+
+
+def _serialized(catalog: Catalog) -> bytes:
+    files = [file._replace(url=_storable(file.url)) for file in catalog.files]
+    head = versions.header("catalog", 1) | {"format": catalog.format, "files": files}
+    manifest = b"" if catalog.manifest is None else catalog.manifest.dumps()
+    return json.dumps(head).encode() + b"\n" + manifest
+
+
+def _with_secrets(files: list[ObjectInfo], locations: list[str]) -> list[ObjectInfo]:
+    if all(public_url(each) == each for each in locations):
+        return files
+    named = {_storable(each): each for each in locations}
+    # A location may also be a folder, or the prefix of a file beside it.
+    folders = {_storable(folder): folder for folder in map(urls.parent, locations)}
+    folders |= {_storable(folder): folder for folder in (urls.join(each, "") for each in locations)}
+
+    def restored(url: str) -> str:
+        if url in named or not urls.abilities(url).has_queries:
+            return named.get(url, url)
+        path, mark, tag = url.partition("?")
+        above = path
+        while above := above.rpartition("/")[0]:
+            if folder := folders.get(f"{above}/{mark}{tag}"):
+                return urls.join(folder, urls.relative(above, path))
+        return path
+
+    return [file._replace(url=restored(file.url)) for file in files]

@@ -1,18 +1,28 @@
 """Which format a selection of files is in, and which of the files are its shards."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardscope import checks
-from shardscope.errors import ConfigurationError, NotFoundError
+from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import Format, FormatOptions
 from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
+from shardscope.sources import unread_kinds
 from shardscope.sources.listing import Selection
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
 from shardscope_telemetry.redact import public_url
+
+_NO_SHARDS = re.compile(rb'"(shards|chunks)"\s*:\s*\[\s*\]')
+# Megatron saves these arrays of positions beside its tokens.
+_MEGATRON_CACHE = re.compile(
+    r"(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset(_sample)?)_index)\.npy$"
+)
 
 
 class Detected(NamedTuple):
@@ -31,7 +41,10 @@ def make_format(name: str, options: FormatOptions) -> Format:
 
 def shards_of(selection: Selection, format: str) -> list[ObjectInfo]:
     """Stray files, such as `_SUCCESS` or a README, are passed over."""
-    return [file for file in selection.files if file.url in selection.named or _has_suffix(file, format)]
+    shards = [file for file in selection.files if file.url in selection.named or _has_suffix(file, format)]
+    if format != "tokens":
+        return shards
+    return [file for file in shards if file.url in selection.named or not _MEGATRON_CACHE.search(file.url)]
 
 
 def detect(client: Client, selection: Selection, chosen: str | None) -> Detected:
@@ -77,10 +90,35 @@ def detect(client: Client, selection: Selection, chosen: str | None) -> Detected
                 'pass format="jsonl".'
             )
         return Detected(chosen or "tar", visible)
+    if not chosen and (explained := unread_kinds.explain([urls.base_name(file.url) for file in visible])):
+        raise NotFoundError(f"{public_url(selection.root)} holds no known shards, only {explained}")
     examples = ", ".join(repr(urls.base_name(file.url)) for file in selection.files[:3])
     raise NotFoundError(
         f"{public_url(selection.root)} holds no {chosen or 'known'} shards, only files such as {examples}. "
         "Match shards that have other names with a glob, or make shards with `shardscope pack`."
+    )
+
+
+def holds_empty_index(client: Client, selection: Selection) -> bool:
+    """Whether this is all that an MDS or litdata writer leaves when it is given no samples."""
+    if not selection.whole_folder or [urls.base_name(file.url) for file in selection.files] != [INDEX_NAME]:
+        return False
+    return _NO_SHARDS.search(client.read_whole(selection.files[0].url) or b"") is not None
+
+
+@contextlib.contextmanager
+def unusable_index_refused(folder: str) -> Iterator[None]:
+    """For damage that only shows when an index is used, such as a shard that has lost its name."""
+    try:
+        yield
+    except (LookupError, OverflowError, RecursionError):
+        raise _damaged_index(folder) from None
+
+
+def _damaged_index(folder: str) -> CorruptDataError:
+    return CorruptDataError(
+        f"{public_url(urls.join(folder, INDEX_NAME))} does not describe the shards beside it: it is damaged, "
+        "or another program's. Restore it, or write the dataset again."
     )
 
 
@@ -100,13 +138,17 @@ def _by_own_index(
     some = bool(chunks) and not selection.whole_folder
     if not candidates or not (some or not selection.files or any(f.url == url for f in selection.files)):
         return None
-    index = bytes(client.read_whole(url, absent=ABSENT) or b"")
+    stored = client.read_whole(url, absent=ABSENT)
+    index = bytes(stored or b"")
     format = next((each for each in candidates if each.wrote(index)), None)
+    if format is None and stored is not None and chunks:
+        raise _damaged_index(root)
     if format is None:
         return None
     if some:
         return Detected(format.name, chunks, index)
     if selection.whole_folder and selection.files:
         return Detected(format.name, selection.files, index)
-    unlisted = [url, *(urls.join(root, names[0]) for names, _ in format.shards(root, index))]
+    with unusable_index_refused(root):
+        unlisted = [url, *(urls.join(root, names[0]) for names, _ in format.shards(root, index))]
     return Detected(format.name, [ObjectInfo(each) for each in unlisted], index)

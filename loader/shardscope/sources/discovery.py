@@ -1,17 +1,24 @@
 """Settles, once and in the main process, exactly which objects a dataset reads."""
 
+import contextlib
 import functools
-import json
 import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from shardscope.errors import ConfigurationError, NotFoundError, ObjectChangedError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import FormatOptions, ScannedFormat
-from shardscope.plan import versions
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
-from shardscope.sources import listing
-from shardscope.sources.detect import detect, make_format, shards_of
+from shardscope.sources import listing, naming, tables
+from shardscope.sources.detect import (
+    detect,
+    holds_empty_index,
+    make_format,
+    shards_of,
+    unusable_index_refused,
+)
 from shardscope.sources.listing import Selection
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -40,37 +47,21 @@ class Catalog:
     files: list[ObjectInfo]  # with a manifest, one for each of its shards
     manifest: Manifest | None
     added: tuple[str, ...] = ()  # shards that the manifest does not know
-
-    def dumps(self) -> bytes:
-        """Without queries, which may be secrets; `loads` takes them from the locations again."""
-        files = [file._replace(url=public_url(file.url)) for file in self.files]
-        head = versions.header("catalog", 1) | {"format": self.format, "files": files}
-        return (
-            json.dumps(head).encode() + b"\n" + (self.manifest.dumps() if self.manifest is not None else b"")
-        )
-
-    @classmethod
-    def loads(cls, data: bytes, locations: list[str]) -> "Catalog":
-        first_line, _, rest = data.partition(b"\n")
-        head = versions.check_header(json.loads(first_line), "catalog", 1, "The cached listing")
-        signed = {public_url(each): each for each in locations if public_url(each) != each}
-
-        def with_query(url: str) -> str:
-            folder = (
-                next((each for each in signed if url.startswith(urls.join(each, ""))), None)
-                if url not in signed
-                else None
-            )
-            return urls.join(signed[folder], urls.relative(folder, url)) if folder else signed.get(url, url)
-
-        files = [ObjectInfo(with_query(url), *facts) for url, *facts in head["files"]]
-        return cls(head["format"], files, Manifest.loads(rest, "in the cache") if rest else None)
+    offline: bool = False  # the store was out of reach, so this came from the cache
 
 
 def discover(
     client: Client, locations: list[str], manifest: ManifestChoice, options: FormatOptions
 ) -> Catalog:
     apart = listing.select(client, locations)
+    apart = [each for each in apart if not holds_empty_index(client, each)] or apart
+    with tables.refusing_enclosing(client, [pair for each in apart for pair in each.maybe_table.items()]):
+        return _catalog_of_all(client, apart, manifest, options)
+
+
+def _catalog_of_all(
+    client: Client, apart: list[Selection], manifest: ManifestChoice, options: FormatOptions
+) -> Catalog:
     selections = listing.merged(apart)
     if manifest in (None, True) and len(selections) < len(apart) <= _MOST_FOLDERS:
         # Shards from a few folders may have a manifest in each, rather than one above them all.
@@ -107,9 +98,22 @@ def _catalog_of(
     if isinstance(format, ScannedFormat):
         return Catalog(name, shards, None)
     shards = described(client, shards)
-    own = Manifest(name, format.own_entries(client, selection.root, shards, index))
+    with contextlib.nullcontext() if index is None else unusable_index_refused(selection.root):
+        entries = format.own_entries(client, selection.root, shards, index)
+        own = Manifest(name, _named_apart(selection.root, shards, entries))
     files = _located(selection.root, own, shards, "Restore it, or write the dataset again.")
     return Catalog(name, described(client, files), own)
+
+
+def _named_apart(root: str, files: list[ObjectInfo], entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A format names entries by path alone, in the files' order. This adds the tags of their queries."""
+    tagged: defaultdict[tuple[str, int | None], deque[str]] = defaultdict(deque)
+    if any(naming.query_tag(file.url) for file in files):
+        for name, file in naming.by_name(root, files).items():
+            tagged[urls.relative(root, file.url), file.size].append(name)
+    for shard, microshards in entries:
+        names = tagged.get((shard.name, shard.size))
+        yield replace(shard, name=names.popleft()) if names else shard, microshards
 
 
 def _stored_manifest(client: Client, selection: Selection, choice: ManifestChoice) -> Manifest | None:
@@ -134,13 +138,12 @@ def _with_manifest(selection: Selection, manifest: Manifest) -> Catalog | None:
             f"The manifest is for {manifest.format!r} data. Upgrade shardscope to read it."
         )
     known = {shard.name for shard in manifest.shards}
-    present = {
-        urls.relative(selection.root, file.url): file for file in shards_of(selection, manifest.format)
-    }
+    selected = naming.by_name(selection.root, selection.files, known)
+    shards = set(shards_of(selection, manifest.format))
+    present = {name: file for name, file in selected.items() if file in shards}
     added = [name for name in present if name not in known]
     if not selection.whole_folder:
-        chosen = [urls.relative(selection.root, file.url) for file in selection.files]
-        chosen = [name for name in dict.fromkeys(chosen) if name in known]
+        chosen = [name for name in selected if name in known]
         if not chosen:
             return None
         if unknown := [name for name in added if present[name].url in selection.named]:
@@ -164,7 +167,7 @@ def _with_manifest(selection: Selection, manifest: Manifest) -> Catalog | None:
 
 
 def _located(root: str, manifest: Manifest, listed: list[ObjectInfo], advice: str) -> list[ObjectInfo]:
-    by_name = {urls.relative(root, file.url): file for file in listed}
+    by_name = naming.by_name(root, listed, {shard.name for shard in manifest.shards})
     files = []
     for shard in manifest.shards:
         url = urls.join(root, shard.name)
@@ -198,18 +201,17 @@ def _joined(catalogs: list[Catalog]) -> Catalog:
         raise ConfigurationError(
             f"The sources hold {' and '.join(sorted(formats))} data. Make a dataset of each and mix() them."
         )
-    files = {
-        file.url: file for catalog in catalogs for file in catalog.files
-    }  # a shard named twice counts once
+    if len(catalogs) == 1:
+        return catalogs[0]
+    files = naming.once_each(file for catalog in catalogs for file in catalog.files)
     manifests = [catalog.manifest for catalog in catalogs if catalog.manifest is not None]
     if len(manifests) < len(catalogs):
         if manifests:
             events.note("warning", UNUSED_MANIFESTS)
-        return Catalog(catalogs[0].format, list(files.values()), None)
-    if len(catalogs) == 1:
-        return catalogs[0]
+        return Catalog(catalogs[0].format, files, None)
+    key = naming.same_object_key()
     entries: dict[str, Entry] = {}
     for number, (catalog, manifest) in enumerate(zip(catalogs, manifests, strict=True)):
         for file, (shard, microshards) in zip(catalog.files, manifest.entries(), strict=True):
-            entries.setdefault(file.url, (replace(shard, name=f"{number}/{shard.name}"), microshards))
-    return Catalog(catalogs[0].format, list(files.values()), Manifest(catalogs[0].format, entries.values()))
+            entries.setdefault(key(file.url), (replace(shard, name=f"{number}/{shard.name}"), microshards))
+    return Catalog(catalogs[0].format, files, Manifest(catalogs[0].format, entries.values()))

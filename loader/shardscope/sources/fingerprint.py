@@ -3,7 +3,6 @@
 Saved states hold it, so the choice of files and ranges below must never change.
 """
 
-import contextlib
 import functools
 import hashlib
 import threading
@@ -26,18 +25,20 @@ _RANGE_BYTES = 16 << 10  # more than the zeros that end a tar
 _DEADLINE_SECONDS = 10.0
 
 
-def fingerprint_of(client: Client, files: Sequence[ObjectInfo], cache: CacheAccess | None) -> str | None:
-    """None if the bytes cannot be had soon."""
+def fingerprint_of(
+    client: Client, files: Sequence[ObjectInfo], cache: CacheAccess | None, offline: bool
+) -> str | None:
+    """None if the bytes cannot be had soon. When `offline`, only the cache is asked."""
     files = [file for file in files if file.size != 0]
     places = sorted({(len(files) - 1) * step // (_FILES - 1) for step in range(_FILES)})
     chosen = [files[place] for place in places] if files else []
     if cache is None or any(file.version is None for file in chosen):
-        return _from_store(client, chosen)
+        return None if offline else _from_store(client, chosen)
     objects = [(urls.identity(file.url), file.size, file.version) for file in chosen]
     key = f"{CATALOG_PREFIX}fingerprint-{stable.digest(objects)}"
     if stored := cache.read(key)[0]:
         return stored.hex()
-    if fingerprint := _from_store(client, chosen):
+    if fingerprint := None if offline else _from_store(client, chosen):
         cache.write(key, [bytes.fromhex(fingerprint)], replace=True)
     return fingerprint
 
@@ -54,8 +55,8 @@ def _from_store(client: Client, files: list[ObjectInfo]) -> str | None:
     deadline = threading.Timer(_DEADLINE_SECONDS, overdue.cancel)
     deadline.start()
     try:
-        with contextlib.suppress(ShardscopeError):
-            return _hash_ranges(client, files, overdue)
+        return _hash_ranges(client, files, overdue)
+    except ShardscopeError:
         return None
     finally:
         deadline.cancel()

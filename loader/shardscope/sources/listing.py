@@ -1,18 +1,27 @@
 """From what the user typed to the files that they mean."""
 
+import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats import FORMATS
+from shardscope.sources import naming, tables
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
+from shardscope.stream.prefetch import Prefetcher
+from shardscope.stream.tasks import Task
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 Locations = urls.Location | Iterable[urls.Location]
+
+# What Spark, Hadoop and Dask leave in a folder that they wrote no data to.
+_MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|.*_\$folder\$")
 
 
 @dataclass
@@ -23,54 +32,85 @@ class Selection:
     files: list[ObjectInfo] = field(default_factory=list)
     whole_folder: bool = False  # over HTTP its files are unknown, until a manifest names them
     named: set[str] = field(default_factory=set)  # one by one, so these are never passed over
+    # The Parquet files that came from a listing, by its prefix: they may be part of a table.
+    maybe_table: dict[str, list[ObjectInfo]] = field(default_factory=dict)
+
+
+class _FromBraces(str):
+    """A location made from braces that may be part of a folder's name, which only the store can tell."""
+
+    pattern: str
 
 
 def expand(source: Locations) -> list[str]:
+    """The locations that a source names, without asking any store but the local one."""
     single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     given = [source] if single else sorted(source, key=str) if isinstance(source, set | frozenset) else source
-    locations = []
+    locations: dict[str, str] = {}
     for each in map(urls.normalize, given):  # type: ignore[arg-type]
-        locations += [each] if _exists_locally(each) else urls.expand_braces(each)
+        for location in _expanded(each):
+            locations.setdefault(
+                urls.identity(location) if "?" in location or "@" in location else location, location
+            )
     if not locations:
         raise ConfigurationError("The list of sources is empty. Name at least one folder, file or pattern.")
-    return list(dict.fromkeys(locations))
+    return list(locations.values())
 
 
 def select(client: Client, locations: list[str]) -> list[Selection]:
+    """What each location holds. Empty folders are left out."""
     selections: list[Selection] = []
     folders_of_files: set[str] = set()
-    for location in locations:
+    empty: list[str] = []
+    for location in _with_literal_braces(client, locations):
         # One request shows that the store works. After that, trust a name that looks like a shard's.
         trusted = has_shard_suffix(location) if selections else False
-        trusted |= urls.parent(location) in folders_of_files
+        trusted |= urls.parent(location) in folders_of_files and not _has_ending(location, ".idx")
         if (
             trusted
             and not urls.abilities(location).is_local
             and not urls.glob(location)
             and not _is_folder(location)
         ):
-            found = Selection(urls.parent(location), [ObjectInfo(location)], named={location})
+            found: Selection | None = _one_file(ObjectInfo(location))
         else:
             found = _look_up(client, location)
-        if found.named:
+        if found is None:
+            empty.append(public_url(location))
+            continue
+        if location in found.named and not _has_ending(location, ".bin"):  # next may come a Megatron prefix
             folders_of_files.add(found.root)
-        found.files = [f for f in found.files if f.url in found.named or not is_hidden(found.root, f.url)]
         selections.append(found)
+    if not selections:
+        others = ", and so are the other sources" if len(locations) > 1 else ""
+        raise NotFoundError(
+            f"There is nothing at {public_url(locations[0])}: it is empty{others}. Check the name."
+        )
+    if empty:
+        events.note("warning", "Empty folders are passed over.", empty=len(empty), first=empty[0])
     return merged(selections, lambda root: root)
 
 
 def merged(selections: list[Selection], by: Callable[[str], str] = urls.origin) -> list[Selection]:
     """Neighbours whose roots are alike `by` some measure, as one selection under their common folder."""
-    result: list[Selection] = []
+    groups: list[list[Selection]] = []
     for each in selections:
-        last = result[-1] if result else None
+        last = groups[-1][-1] if groups else None
         if last and not (last.whole_folder or each.whole_folder) and by(last.root) == by(each.root):
-            last.files += each.files
-            last.named |= each.named
-            last.root = each.root if last.root == each.root else urls.common_folder(last.root, each.root)
+            groups[-1].append(each)
         else:
-            result.append(Selection(each.root, list(each.files), each.whole_folder, set(each.named)))
-    return result
+            groups.append([each])
+    return [group[0] if len(group) == 1 else _union(group) for group in groups]
+
+
+def _union(selections: list[Selection]) -> Selection:
+    union = Selection(selections[0].root, naming.once_each(f for each in selections for f in each.files))
+    for each in selections:
+        union.root = each.root if union.root == each.root else urls.common_folder(union.root, each.root)
+        union.named |= each.named
+        for prefix, files in each.maybe_table.items():
+            union.maybe_table.setdefault(prefix, []).extend(files)
+    return union
 
 
 def has_shard_suffix(url: str) -> bool:
@@ -83,33 +123,171 @@ def is_hidden(root: str, url: str) -> bool:
     return name.startswith(".") or any(folder.startswith((".", "_")) for folder in folders)
 
 
-def _exists_locally(location: str) -> bool:
-    """Then it is a name, whatever braces or wildcards it holds."""
-    return urls.abilities(location).is_local and os.path.exists(location)
-
-
 def _is_folder(location: str) -> bool:
     return public_url(location).endswith("/")
 
 
-def _look_up(client: Client, location: str) -> Selection:
+def _is_bucket(folder: str) -> bool:
+    return folder == urls.origin(folder) + "/"
+
+
+def _has_ending(location: str, ending: str) -> bool:
+    return public_url(location).endswith(ending)
+
+
+def _with_ending(location: str, ending: str) -> str:
+    return urls.join(urls.parent(location), urls.base_name(location).removesuffix(".idx") + ending)
+
+
+def _expanded(pattern: str) -> list[str]:
+    abilities = urls.abilities(pattern)
+    if "{" not in pattern:
+        return [pattern]
+    if abilities.is_local:
+        return [pattern] if os.path.exists(pattern) else _expanded_below(pattern, os.path.isdir)
+    locations = urls.expand_braces(pattern)
+    if not abilities.lists or locations == [pattern] or not _folders_with("{", _as_folder(pattern)):
+        return locations
+    undecided = [_FromBraces(each) for each in locations]
+    for each in undecided:
+        each.pattern = pattern
+    return [*undecided]
+
+
+def _as_folder(pattern: str) -> str:
+    return pattern if has_shard_suffix(pattern) else urls.join(pattern, "")
+
+
+def _folders_with(characters: str, pattern: str) -> list[str]:
+    """The folders on the way that have one of these characters in their own name, the deepest first."""
+    names = pattern.split("/")[:-1]
+    places = [at for at, name in enumerate(names) if any(each in name for each in characters)]
+    return ["/".join(names[: at + 1]) + "/" for at in reversed(places)]
+
+
+def _expanded_below(pattern: str, exists: Callable[[str], bool]) -> list[str]:
+    """A folder that exists is meant as it is written, whatever braces its name holds."""
+    folder = next(filter(exists, _folders_with("{", _as_folder(pattern))), "")
+    return [folder + rest for rest in urls.expand_braces(pattern[len(folder) :])]
+
+
+def _with_literal_braces(client: Client, locations: list[str]) -> list[str]:
+    settled: dict[str, None] = {}
+    patterns = set[str]()
+    for location in locations:
+        if not isinstance(location, _FromBraces):
+            settled[location] = None
+        elif location.pattern not in patterns:
+            patterns.add(location.pattern)
+            exists = functools.partial(_holds_files, client)
+            settled |= dict.fromkeys(_expanded_below(location.pattern, exists))
+    return list(settled)
+
+
+def _holds_files(client: Client, folder: str) -> bool:
+    if urls.abilities(folder).is_local:
+        return os.path.isdir(folder)
+    try:
+        return not _is_bucket(folder) and bool(client.list(folder))
+    except ABSENT:  # keys may be good only for the folders that the pattern stands for
+        return False
+
+
+def _one_file(file: ObjectInfo) -> Selection:
+    return Selection(urls.parent(file.url), [file], named={file.url})
+
+
+def _look_up(client: Client, location: str) -> Selection | None:
+    """None for a folder that is there, but empty."""
+    if _has_ending(location, ".idx") and (tokens := _megatron_tokens(client, location)):
+        return tokens
     if not urls.abilities(location).lists:
-        if _is_folder(location) or not (has_shard_suffix(location) or client.find(location, absent=ABSENT)):
-            return Selection(urls.join(location, ""), whole_folder=True)
-        return Selection(urls.parent(location), [client.stat(location)], named={location})
-    if (pattern := urls.glob(location)) and not _exists_locally(location):
+        return _look_up_unlisted(client, location)
+    pattern = _glob(client, location)
+    if pattern:
         prefix, expression = pattern
-        matches = [file for file in client.list(prefix) if expression.fullmatch(file.url)]
-        if matches:
-            return Selection(urls.parent(prefix), matches)
+        listed = client.list(prefix)
+        if _is_folder(prefix) and _is_empty_folder(client, prefix, listed):
+            return None
+        matches = [file for file in listed if expression.fullmatch(file.url)]
+        # A file that exists is meant as it is written, whatever wildcards its name holds.
+        if matches and not any(file.url == location for file in listed):
+            return _from_listing(prefix, listed, matches)
     if not _is_folder(location) and (file := client.find(location, absent=ABSENT)):
-        return Selection(urls.parent(location), [file], named={location})
+        return _one_file(file)
     folder = urls.join(location, "")
-    if files := client.list(folder):
-        return Selection(folder, files, whole_folder=True)
+    listed = client.list(folder)
+    # Megatron keeps its sample indices in PREFIX/cache/, so a folder may have the prefix's name too.
+    may_be_prefix = folder != location and all(file.url.startswith(f"{folder}cache/") for file in listed)
+    has_prefixes = urls.abilities(location).has_name_prefixes
+    if may_be_prefix and (listed or not has_prefixes) and (tokens := _megatron_tokens(client, location)):
+        return tokens
     # On S3 a prefix may also be the start of the names, as in s3://bucket/shard-
-    if urls.abilities(location).has_name_prefixes and folder != location:
-        files = [file for file in client.list(location) if "/" not in file.url[len(location) :]]
+    if not listed and has_prefixes and folder != location:
+        files = {f.url: f for f in client.list(location) if "/" not in f.url[len(location) :]}
+        if {f"{location}.bin", f"{location}.idx"} <= files.keys():
+            return _one_file(files[f"{location}.bin"])
         if files:
-            return Selection(urls.parent(location), files)
+            return _from_listing(location, [*files.values()], [*files.values()])
+    if _is_empty_folder(client, folder, listed):
+        return None
+    if listed:
+        return _from_listing(folder, listed, listed, whole_folder=True)
     raise NotFoundError(f"There is nothing at {location}. Check the name, and the endpoint if it is on S3.")
+
+
+def _look_up_unlisted(client: Client, location: str) -> Selection:
+    if has_shard_suffix(location) and not _is_folder(location):
+        return _one_file(client.stat(location))
+    if not _is_folder(location):
+        file, index = _find_all(client, [location, _with_ending(location, ".idx")])
+        if file:
+            return _one_file(file)
+        if index and (tokens := _megatron_tokens(client, location)):
+            return tokens
+    return Selection(urls.join(location, ""), whole_folder=True)
+
+
+def _megatron_tokens(client: Client, prefix: str) -> Selection | None:
+    """PREFIX.bin, if PREFIX.idx lies beside it."""
+    tokens, index = _find_all(client, [_with_ending(prefix, ".bin"), _with_ending(prefix, ".idx")])
+    return _one_file(tokens) if tokens and index else None
+
+
+def _find_all(client: Client, names: list[str]) -> list[ObjectInfo | None]:
+    tasks = (Task(url, 0, functools.partial(client.find, url, absent=ABSENT)) for url in names)
+    with Prefetcher(tasks, 0, len(names), client.policy.dataset) as found:
+        return list(found)
+
+
+def _glob(client: Client, location: str) -> tuple[str, re.Pattern[str]] | None:
+    """A folder that exists is meant as it is written, whatever wildcards its name holds."""
+    is_local = urls.abilities(location).is_local
+    if not urls.glob(location) or (is_local and os.path.exists(location)):
+        return None
+    # Asking a store takes a request, which the everyday `*/` should not cost.
+    folders = _folders_with("[*?" if is_local else "[", _as_folder(location))
+    literal = next((folder for folder in folders if _holds_files(client, folder)), "")
+    return urls.glob(location, len(literal))
+
+
+def _from_listing(
+    prefix: str, listed: list[ObjectInfo], chosen: list[ObjectInfo], whole_folder: bool = False
+) -> Selection:
+    root = urls.parent(prefix)
+    files = [file for file in chosen if not is_hidden(root, file.url)]
+    data = list(filter(tables.is_table_data, files))
+    tables.refuse_listed(listed, data)
+    return Selection(root, files, whole_folder, maybe_table={prefix: data} if data else {})
+
+
+def _is_empty_folder(client: Client, folder: str, listed: list[ObjectInfo]) -> bool:
+    """It exists, and holds at most hidden files and markers such as `_SUCCESS`."""
+    if listed:
+        return all(
+            is_hidden(folder, file.url) or _MARKER.fullmatch(urls.base_name(file.url)) for file in listed
+        )
+    if urls.abilities(folder).is_local:
+        return os.path.isdir(folder)
+    # In a bucket, an empty folder is an empty object whose name ends in a slash.
+    return not _is_bucket(folder) and client.find(folder, absent=ABSENT) is not None

@@ -6,7 +6,7 @@ A URL's query may say which object it is, and may be a secret too. So what is st
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from urllib.parse import unquote
 
 from shardscope.plan import stable
@@ -46,6 +46,16 @@ def by_name(root: str, files: Sequence[ObjectInfo], known: Container[str] = ()) 
 def indexed_version(file: ObjectInfo) -> str | None:
     """What a manifest keeps, to see later whether it was made from this very object."""
     return file.version and file.version + query_tag(file.url)
+
+
+def once_each(files: Iterable[ObjectInfo]) -> list[ObjectInfo]:
+    """Each object in the place, and with the spelling, of its first mention."""
+    key, unique = same_object_key(), dict[str, ObjectInfo]()
+    for file in files:
+        # Dataset ids hash the sizes, so which mention gives them is part of a state's format.
+        if unique.setdefault(same := key(file.url), file).url == file.url:
+            unique[same] = file
+    return list(unique.values())
 
 
 def same_object_key() -> Callable[[str], str]:

@@ -10,11 +10,12 @@ from shardscope.errors import CorruptDataError, ObjectChangedError
 from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
-from shardscope.sources import naming
+from shardscope.sources import naming, splits
 from shardscope.sources.cached_listing import discover_with_cache
 from shardscope.sources.detect import make_format
 from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
 from shardscope.sources.fingerprint import fingerprint_of
+from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
@@ -57,6 +58,8 @@ class Source:
         self.name = client.policy.dataset
         self._cache = cache
         self._doubted = set[str]()
+        self._fingerprint: str | None = None
+        self._fingerprinted = False
         try:
             if cache:
                 catalog = discover_with_cache(client, locations, manifest, options, cache, pinned)
@@ -65,7 +68,9 @@ class Source:
         finally:
             client.close_idle()
         self.files, self.manifest, self.added = catalog.files, catalog.manifest, catalog.added
+        self._offline = catalog.offline
         self.format = make_format(catalog.format, options)
+        splits.warn_of_several(locations, self.files)
         if cache:
             sizes = (min(file.size or 0, self._scan_range) for file in self.files)
             cache.expect_entries_of(
@@ -90,6 +95,9 @@ class Source:
 
         None if `content_id` rests on hashes of all the bytes already, or if the store is out of reach.
         """
+        if not (self._fingerprinted or self._has_hashes()):
+            self._fingerprint = fingerprint_of(self.client, self.files, self._cache, self._offline)
+        self._fingerprinted = True
         return self._fingerprint
 
     def chunks(
@@ -144,13 +152,10 @@ class Source:
         file, _, microshard = self.locate(number)
         return f"{public_url(file.url)} at offset {microshard.offset} ({microshard.length} bytes)"
 
-    @functools.cached_property
-    def _fingerprint(self) -> str | None:
-        if self.manifest:
-            ends = (self.locate(number) for number in (0, len(self.manifest) - 1))
-            if all(self.format.expected_hash(shard, microshard) for _, shard, microshard in ends):
-                return None
-        return fingerprint_of(self.client, self.files, self._cache)
+    def _has_hashes(self) -> bool:
+        ends = map(self.locate, (0, len(self.manifest) - 1)) if self.manifest else ()
+        hashes = [self.format.expected_hash(shard, microshard) for _, shard, microshard in ends]
+        return bool(hashes) and all(hashes)
 
     @property
     def _scan_range(self) -> int:
@@ -174,14 +179,15 @@ class Source:
                 if attempt < _DOWNLOADS:
                     retry = events.Span(catalogue.RETRY, dataset=self.name, url=file.url, offset=ranges[0][0])
                     retry.end(reason="checksum", attempt=attempt, backoff=0.0, cause="the hash is wrong")
-            raise (CorruptDataError if file.version in (None, shard.version) else _ChangedAndWrongError)(
+            as_indexed = file.version is None or shard.version in (file.version, naming.indexed_version(file))
+            raise (CorruptDataError if as_indexed else _ChangedAndWrongError)(
                 f"{self.describe(number)} does not match its hash, in {_DOWNLOADS} downloads. If the shard "
                 "is damaged, restore it; if it was replaced on purpose, run `shardscope index` again."
             )
 
         key = self.indexed.microshard_id(number).partition("-")[0]
         if not microshard.sha256:
-            key += "-" + stable.digest(public_url(file.url), file.version, ranges)[:32]
+            key += "-" + stable.digest(urls.identity(file.url), file.version, ranges)[:32]
         if not self._cache or not (expected or file.version):
             return download()
         data = self._through_cache(key, file, ranges[0][0] if ranges else 0, download, is_right)
@@ -215,7 +221,7 @@ class Source:
 
 
 def _range_key(file: ObjectInfo, start: int, end: int) -> str:
-    return stable.digest(public_url(file.url), file.version, file.size, start, end)
+    return stable.digest(urls.identity(file.url), file.version, file.size, start, end)
 
 
 def _split(joined: memoryview, ranges: list[tuple[int, int]]) -> list[memoryview]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import threading
 import time
@@ -23,7 +24,7 @@ from shardscope.plan.manifest import (
     parse_entry,
 )
 from shardscope.plan.sizing import TARGET_BYTES, Sizing
-from shardscope.sources import listing
+from shardscope.sources import listing, naming, splits
 from shardscope.sources.detect import detect, make_format
 from shardscope.sources.discovery import described, discover, manifest_url
 from shardscope.storage import urls
@@ -87,6 +88,7 @@ def index(
             own = discover(client, locations, False, format_options).manifest
             assert own is not None
             return IndexResult(None, own.id, len(own.shards), len(own), own.samples, 0)
+        splits.warn_of_several(locations, files)
         url = urls.join(selection.root, MANIFEST_NAME) if out is None else manifest_url(out)
         if not urls.abilities(url).writes:
             raise ConfigurationError(f"A manifest cannot be written over HTTP. {_ELSEWHERE}")
@@ -100,8 +102,16 @@ def index(
     )
 
 
+def _checksum(line: bytes | bytearray) -> bytes:
+    return hashlib.sha256(line).hexdigest().encode()
+
+
 class _Indexing:
-    """Each shard's entry is stored as soon as it is made: that is both the resume and the ranks' meeting."""
+    """One run of `index`.
+
+    Each shard's entry is stored in a file of its own, a part, as soon as it is made. An interrupted run goes
+    on from the parts, and rank 0 collects the other ranks' work from them.
+    """
 
     def __init__(
         self,
@@ -113,30 +123,28 @@ class _Indexing:
         sizing: Sizing,
         skip: bool,
     ) -> None:
-        self._client, self._format, self._selection, self._url, self._skip = (
-            client,
-            format,
-            selection,
-            url,
-            skip,
-        )
-        self._files = {urls.relative(selection.root, file.url): file for file in files}
+        self._client = client
+        self._format = format
+        self._selection = selection
+        self._url = url
+        self._skip = skip
+        self._files = naming.by_name(selection.root, files)
         counts = sizing.counts([file.size or 0 for file in self._files.values()])
         self._counts = dict(zip(self._files, counts, strict=True))
         self._parts = urls.join(urls.parent(url), f"_{urls.base_name(url).lstrip('_')}.parts/")
         self._bytes_read = 0
-
         self._default_sizing = sizing == Sizing()
         self._counting = threading.Lock()
 
     def run(self, place: identity.Placement, progress: Callable[[int, int], None]) -> tuple[Manifest, int]:
-        parts = self._stored_parts()  # before the manifest, which rank 0 stores before it removes these
+        # Rank 0 stores the manifest and then removes the parts. Looking in this order sees one or the other.
+        parts = self._stored_parts()
         stored = self._stored_manifest()
         entries = {entry[0].name: entry for entry in stored.entries()} if stored else {}
         missing = [
             name for name in self._files if name not in entries or entries[name][0] != self._shard(name)
         ]
-        # Dealt from all the shards, since ranks that start at different times see different ones missing.
+        # Share out all the shards, not just the missing ones: a rank that starts later finds fewer missing.
         mine = set(list(self._files)[place.rank :: place.world_size])
         to_read = [name for name in missing if name in mine and self._part_url(name) not in parts]
         fresh = self._read_all(to_read, progress)
@@ -167,9 +175,8 @@ class _Indexing:
             raise ConfigurationError(
                 f"The server gives no size for {public_url(file.url)}. Index a local copy."
             )
-        return Shard(
-            name, file.size, file.version, {} if self._default_sizing else {"cut": self._counts[name]}
-        )
+        meta = {} if self._default_sizing else {"cut": self._counts[name]}
+        return Shard(name, file.size, naming.indexed_version(file), meta)
 
     def _part_url(self, name: str) -> str:
         return urls.join(self._parts, stable.digest(self._format.name, vars(self._shard(name))))
@@ -188,7 +195,8 @@ class _Indexing:
                 self._shard(name),
                 cut(self._client, self._format, file, count, self._skip, advance, within),
             )
-            self._put(self._part_url(name), entry_line(entry), within)
+            line = entry_line(entry)
+            self._put(self._part_url(name), line + _checksum(line), within)
             return entry
 
         tasks = (Task(self._files[name].url, 0, functools.partial(read, name)) for name in names)
@@ -206,10 +214,8 @@ class _Indexing:
 
     def _stored_entry(self, url: str, within: Cancellation) -> Entry | None:
         """None if it is damaged, or another indexer has finished and removed it."""
-        try:
-            return parse_entry(self._client.read_whole(url, within) or b"")
-        except (ValueError, LookupError, TypeError):
-            return None
+        line, newline, checksum = (self._client.read_whole(url, within) or b"").partition(b"\n")
+        return parse_entry(line) if checksum == _checksum(line + newline) else None
 
     def _stored_manifest(self) -> Manifest | None:
         data = self._client.read_whole(self._url)
