@@ -14,7 +14,7 @@ import pytest
 import shardscope
 from shardscope import ConfigurationError, DataLoader, StreamingDataset
 from shardscope.testing import tar_bytes
-from tests.formats.samples import BLOCK, GOLDEN, LITDATA, ROWS, cut_small, read
+from tests.formats.samples import BLOCK, GOLDEN, LITDATA, ROWS, cut_small, flip, read
 
 URL = "s3://bucket/d/"
 NAMES = ["jsonl", "jsonl.gz", "parquet", "npy", "mds", "mds-zstd", "litdata-framed", "litdata-arrow-zstd"]
@@ -116,3 +116,12 @@ def test_someone_elses_index_json_is_passed_over(tmp_path):
     count, options = write(tmp_path / "d", "parquet")
     (tmp_path / "d/index.json").write_text('{"title": "notes"}')
     assert len(read(tmp_path / "d", **options)) == count
+
+
+@pytest.mark.parametrize(("name", "shard"), [("mds", "shard.00000.mds"), ("litdata", "chunk-0-0.bin")])
+def test_a_sample_with_damaged_sizes_costs_no_other(tmp_path, name, shard):
+    count, options = write(folder := tmp_path / "d", name)
+    flip(folder / shard, int(np.fromfile(folder / shard, "<u4", 7)[6]))  # a count, then the offsets
+    with pytest.raises(shardscope.CorruptDataError, match="'number 5'"):
+        read(folder, **options)
+    assert read(folder, on_error="skip", **options) == [n for n in range(count) if n != 5]

@@ -51,13 +51,15 @@ OTHERS = [
         ("a.jsonl", 'format="tar"', TAR),
         ("a.parquet", "git lfs pull", POINTER),
         ("a.parquet", "HTML", PAGE),
+        ("a.csv", "CSV", b"text\none\ntwo\n"),
+        ("a.txt", "plain text", b"One, two, three.\nFour, five.\n"),
     ],
 )
 def test_a_file_of_another_kind_is_named_and_never_skipped(tmp_path, name, words, data):
     (tmp_path / name).write_bytes(data)
     for attempt in (read, shardscope.index):
         with pytest.raises(ConfigurationError, match=f"{name} cannot be read as .*{words}"):
-            attempt(tmp_path, on_error="skip")
+            attempt(tmp_path / name, on_error="skip")
 
 
 def test_a_pointer_is_not_taken_for_tokens_or_for_a_changed_shard(tmp_path):

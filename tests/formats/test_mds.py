@@ -99,3 +99,11 @@ def test_a_missing_or_resized_shard_is_an_error_at_once(tmp_path):
 def test_an_index_that_cannot_be_followed_says_why(tmp_path, old, new, error, message):
     with pytest.raises(error, match=message):
         shardscope.StreamingDataset(edit_index(copy_of("mds-zstd", tmp_path), old, new))
+
+
+def test_an_empty_shard_is_passed_over_only_if_the_index_agrees(tmp_path):
+    folder = copy_of("mds", tmp_path)
+    (folder / "shard.00002.mds").write_bytes(b"")
+    with pytest.raises(ObjectChangedError, match="has 0 bytes"):
+        read(folder)
+    assert read(edit_index(folder, '"samples": 13', '"samples": 0')) == ROWS[:47]

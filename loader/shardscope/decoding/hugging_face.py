@@ -21,6 +21,15 @@ def _is_image(feature: Any) -> bool:
     return feature.get("_type") == "Image" or ("_type" in feature and _is_image(feature.get("feature", {})))
 
 
+def row_with_images(row: Any) -> Any:
+    """A row is never an image itself, even if its columns are `bytes` and `path`."""
+    return (
+        {name: with_images(value) for name, value in row.items()}
+        if isinstance(row, dict)
+        else with_images(row)
+    )
+
+
 def with_images(value: Any, declared: bool = False) -> Any:
     """The value with its images, at any depth, decoded and upright. Others are told by content or path."""
     if value.__class__ is list and isinstance(

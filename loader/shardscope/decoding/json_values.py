@@ -23,7 +23,8 @@ _checking_numbers = json.JSONDecoder(parse_float=_number).decode
 def from_text(text: str) -> Any:
     # Where floats are many, as in an embedding, one search of the text is far quicker than a call for each.
     middle = len(text) // 2
-    if middle > 128 and text.count(".", middle, middle + 128) > 4 and not _LONG_EXPONENT.search(text.lower()):
+    many_floats = middle > 128 and text.count(".", middle, middle + 128) > 4
+    if many_floats and not _LONG_EXPONENT.search(text.replace("E", "e")):
         return json.loads(text)
     return _checking_numbers(text)
 

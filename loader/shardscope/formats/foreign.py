@@ -1,6 +1,8 @@
 """Names a healthy file of another kind, which a parser could only call damaged."""
 
 import csv
+import io
+import itertools
 import json
 import re
 from typing import NamedTuple
@@ -31,6 +33,8 @@ _TABLE = Kind("CSV or TSV text", f"{_CONVERT}, for example with pyarrow.csv")
 _TFRECORD = Kind(
     "a TFRecord file", "Read it with TensorFlow, and write its samples with shardscope.ShardWriter"
 )
+_PROSE = Kind("plain text", f"{_CONVERT}, or leave it out with a glob")
+_TEXT_NAME = re.compile(r"\.(csv|tsv|txt|md)(\.\w+)?$", re.IGNORECASE)
 _UNPACK = "Unpack it; `shardscope pack` makes shards of loose files"
 _BY_MAGIC = {
     rb"version https://(git-lfs|hawser)\.": LFS_POINTER,
@@ -65,8 +69,10 @@ def kind_of(head: bytes) -> Kind | None:
 
 
 def refuse_unless(expected: Kind | None, head: bytes, url: str, read_as: str) -> None:
-    if (kind := kind_of(head)) not in (None, expected):
-        assert kind
+    kind = kind_of(head)
+    if kind is None and head.strip() and b"\0" not in head and (named := _TEXT_NAME.search(url)):
+        kind = _PROSE if named[1].lower() in ("txt", "md") else _TABLE
+    if kind is not None and kind != expected:
         raise refusal(kind, url, read_as)
 
 
@@ -81,10 +87,10 @@ def _kind_of_text(text: str) -> Kind | None:
         return JSON_LINES
     for delimiter in ",\t;|":
         try:
-            widths = [len(row) for row in csv.reader(lines[:2], delimiter=delimiter)]
-        except csv.Error:
+            header, row = itertools.islice(csv.reader(io.StringIO(text, None), delimiter=delimiter), 2)
+        except (csv.Error, ValueError):
             return None
-        if len(widths) == 2 and min(widths) > 1:
+        if len(header) == len(row) > 1:
             return _TABLE
     return None
 

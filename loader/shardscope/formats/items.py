@@ -1,9 +1,10 @@
 """The layout that MDS shards and litdata chunks share.
 
 A count and a table of offsets come first. Each item is then the sizes of its fields, and the fields. All
-these numbers are little-endian u32. Items give their own length, so the table is needed only for cutting.
+these numbers are little-endian u32. Items give their own length, so they can be read without the table.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -78,15 +79,23 @@ def item_records(
     url: str,
     microshard: Microshard,
     max_bytes: int,
+    offsets: Numbers | None = None,  # from the table, if it was fetched
 ) -> Iterator[list[Any]]:
-    """The reader must end with the last item, which shows that the sizes were right."""
+    """The reader must end with the last item, which shows that the sizes were right.
+
+    With `offsets`, an item whose sizes are wrong is known at once, and the next can still be found.
+    """
     head = struct.Struct(f"<{fixed_sizes.count(None)}I")
     constants = tuple(size for size in fixed_sizes if size is not None)
     given, constant = iter(range(head.size // 4)), iter(range(head.size // 4, len(fixed_sizes)))
     order = [next(given if size is None else constant) for size in fixed_sizes]  # into given + constants
     records: list[Any] = []
     held = 0
-    for number in range(microshard.mark, microshard.mark + microshard.samples):
+    # Of each item's fields together.
+    totals = itertools.repeat(None) if offsets is None else (np.diff(offsets) - head.size).tolist()
+    for number, listed in zip(
+        range(microshard.mark, microshard.mark + microshard.samples), totals, strict=False
+    ):
         if held >= RUN_BYTES or len(records) == _MOST_AT_ONCE:
             yield records
             records, held = [], 0
@@ -98,6 +107,11 @@ def item_records(
             sizes = head.unpack(reader.take(head.size).ljust(head.size, b"\xff")) + constants
             view, at = reader.view, reader.at
         total = sum(sizes)
+        if listed is not None and listed != total:
+            if listed < 0 or reader.skip(listed) < listed:
+                raise _misfit(url, number)
+            records.append(Damaged(f"Sample 'number {number}' of {url} is damaged: the sizes do not add up."))
+            continue
         held += total
         if at + total <= len(view) and total <= max_bytes:
             values = []

@@ -97,6 +97,7 @@ class Litdata(OwnIndexFormat):
                 items.skip_table(reader, meta["items"], url)
             return tokens.blocks(reader, *litdata_values.token_type(meta["fields"]), url, microshard)
 
+        offsets = None
         if whole and meta["packed"]:
             offsets = items.skip_table(reader, microshard.samples, url)
             reader = ByteReader(reader.parts(int(offsets[-1] - offsets[0])))
@@ -112,9 +113,10 @@ class Litdata(OwnIndexFormat):
             # writer leaves some chunks plain whatever its settings say.
             is_zstd = chunk[:4] == zstandard.FRAME_HEADER
             reader = items.unpacking(iter([chunk]), url) if is_zstd else ByteReader(iter([chunk]))
+            offsets = None if is_zstd else offsets  # which then count compressed bytes
         decode = litdata_values.item_decoder(meta["fields"], meta["tree"], self._allow_pickle, url)
         sizes = [None] * len(meta["fields"])
-        return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes)
+        return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes, offsets)
 
     def _token_microshards(self, file: Peek, listed: Listed, packed: bool) -> list[Microshard]:
         length = tokens.required_length(self._length)

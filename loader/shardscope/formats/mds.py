@@ -129,9 +129,8 @@ class Mds(OwnIndexFormat):
         names, _, sizes = zip(*shard.meta["columns"], strict=True)
         decode = fields.dict_decoder(names, self._column_decoders(shard.meta["columns"], url))
         reader = items.unpacking(iter(data), url) if shard.meta["packed"] else ByteReader(iter(data))
-        if microshard.offset == 0:
-            items.skip_table(reader, microshard.samples, url)
-        return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes)
+        offsets = items.skip_table(reader, microshard.samples, url) if microshard.offset == 0 else None
+        return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes, offsets)
 
     def _column_decoders(self, columns: list[list[Any]], url: str) -> list[fields.Decode]:
         decoders: list[fields.Decode] = []

@@ -80,7 +80,7 @@ class Parquet(NumberedFormat):
         return file.records(groups, microshard.mark, decode)
 
     def value_decoder(self) -> Callable[[Any], Any]:
-        return hugging_face.with_images
+        return hugging_face.row_with_images
 
     def _column_decoder(self, schema: Any) -> Callable[[Row], Row]:
         if self._decoders is None:

@@ -79,7 +79,9 @@ class RowGroups:
         finer = batches(self._fine_file, self._int96) if self._fine_file else itertools.repeat(None)
         for batch, fine in zip(batches(self._file, self._columns), finer, strict=False):
             # Dictionary encoding hides how large the rows are, until some have been read.
-            fitting = 2 * RUN_BYTES * batch.num_rows // (batch.get_total_buffer_size() + 1)
+            # A column that stays a dictionary brings all of it along, however few the rows.
+            size = sum(each.nbytes for each in batch.columns if "dictionary<" not in str(each.type))
+            fitting = 2 * RUN_BYTES * batch.num_rows // (size + 1)
             self._batch_rows = max(min(fitting, self._most_rows), 1)
             for file in filter(None, (self._file, self._fine_file)):
                 file.reader.set_batch_size(self._batch_rows)

@@ -83,10 +83,10 @@ class Tar(ScannedFormat):
             nonlocal fields
             if key is None:
                 return
-            if tuple(sample) != fields:  # otherwise one tuple serves them all
-                layouts.add(fields := tuple(sample))
-            if earlier := seen.get(key) or seen_before.get(key):
-                _judge_repeat(records, sample, earlier, url, start)
+            if (own := tuple(sample)) != fields:  # otherwise one tuple serves them all
+                layouts.add(fields := own)
+            if key in seen or key in seen_before:
+                _judge_repeat(records, sample, seen.get(key) or seen_before[key], url, start)
             seen[key] = fields
 
         def last_is_whole(error: CorruptDataError) -> bool:
