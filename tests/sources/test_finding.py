@@ -56,7 +56,7 @@ def megatron(prefix, tokens):
     return {f"{prefix}.bin": np.array(tokens, "uint16").tobytes(), f"{prefix}.idx": index}
 
 
-TOKENS = {"sequence_length": 1, "dtype": "uint16"}
+TOKENS = {"sequence_length": 1}
 
 
 def test_a_megatron_prefix_means_its_own_tokens(place):

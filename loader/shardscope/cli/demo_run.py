@@ -105,7 +105,7 @@ def run(output: Path, epochs: int, workers: int, seed: int, prometheus_port: int
             "region": "us-east-1",
             "credentials": store.issuer,
             "watchdog": Watchdog(),
-            # In proportion to the small shards, or a whole epoch would be fetched at once.
+            # The shards are small, so the default read-ahead would fetch a whole epoch at once.
             "read_ahead": ReadAhead(budget_bytes=8 * MIB, range_bytes=MIB),
             "shuffle_bytes": 2 * MIB,
         }

@@ -29,7 +29,7 @@ def drill(
     def say(line: str) -> None:
         print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    # As an exception, so that the drill's servers end with it.
+    # Turn the signal into an exception, so that the drill stops its servers on the way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     outcome = run_drill(alertmanager, timeout, say)
     if as_json:

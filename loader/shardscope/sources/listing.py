@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats import FORMATS
-from shardscope.sources import naming, tables
+from shardscope.sources import naming, patterns, tables
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
@@ -36,22 +36,14 @@ class Selection:
     maybe_table: dict[str, list[ObjectInfo]] = field(default_factory=dict)
 
 
-class _FromBraces(str):
-    """A location made from braces that may be part of a folder's name, which only the store can tell."""
-
-    pattern: str
-
-
 def expand(source: Locations) -> list[str]:
     """The locations that a source names, without asking any store but the local one."""
     single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     given = [source] if single else sorted(source, key=str) if isinstance(source, set | frozenset) else source
     locations: dict[str, str] = {}
     for each in map(urls.normalize, given):  # type: ignore[arg-type]
-        for location in _expanded(each):
-            locations.setdefault(
-                urls.identity(location) if "?" in location or "@" in location else location, location
-            )
+        for location in patterns.expand_braces(each):
+            locations.setdefault(urls.identity(location), location)
     if not locations:
         raise ConfigurationError("The list of sources is empty. Name at least one folder, file or pattern.")
     return list(locations.values())
@@ -62,7 +54,7 @@ def select(client: Client, locations: list[str]) -> list[Selection]:
     selections: list[Selection] = []
     folders_of_files: set[str] = set()
     empty: list[str] = []
-    for location in _with_literal_braces(client, locations):
+    for location in patterns.settle_braces(client, locations):
         # One request shows that the store works. After that, trust a name that looks like a shard's.
         trusted = has_shard_suffix(location) if selections else False
         trusted |= urls.parent(location) in folders_of_files and not _has_ending(location, ".idx")
@@ -127,70 +119,12 @@ def _is_folder(location: str) -> bool:
     return public_url(location).endswith("/")
 
 
-def _is_bucket(folder: str) -> bool:
-    return folder == urls.origin(folder) + "/"
-
-
 def _has_ending(location: str, ending: str) -> bool:
     return public_url(location).endswith(ending)
 
 
 def _with_ending(location: str, ending: str) -> str:
     return urls.join(urls.parent(location), urls.base_name(location).removesuffix(".idx") + ending)
-
-
-def _expanded(pattern: str) -> list[str]:
-    abilities = urls.abilities(pattern)
-    if "{" not in pattern:
-        return [pattern]
-    if abilities.is_local:
-        return [pattern] if os.path.exists(pattern) else _expanded_below(pattern, os.path.isdir)
-    locations = urls.expand_braces(pattern)
-    if not abilities.lists or locations == [pattern] or not _folders_with("{", _as_folder(pattern)):
-        return locations
-    undecided = [_FromBraces(each) for each in locations]
-    for each in undecided:
-        each.pattern = pattern
-    return [*undecided]
-
-
-def _as_folder(pattern: str) -> str:
-    return pattern if has_shard_suffix(pattern) else urls.join(pattern, "")
-
-
-def _folders_with(characters: str, pattern: str) -> list[str]:
-    """The folders on the way that have one of these characters in their own name, the deepest first."""
-    names = pattern.split("/")[:-1]
-    places = [at for at, name in enumerate(names) if any(each in name for each in characters)]
-    return ["/".join(names[: at + 1]) + "/" for at in reversed(places)]
-
-
-def _expanded_below(pattern: str, exists: Callable[[str], bool]) -> list[str]:
-    """A folder that exists is meant as it is written, whatever braces its name holds."""
-    folder = next(filter(exists, _folders_with("{", _as_folder(pattern))), "")
-    return [folder + rest for rest in urls.expand_braces(pattern[len(folder) :])]
-
-
-def _with_literal_braces(client: Client, locations: list[str]) -> list[str]:
-    settled: dict[str, None] = {}
-    patterns = set[str]()
-    for location in locations:
-        if not isinstance(location, _FromBraces):
-            settled[location] = None
-        elif location.pattern not in patterns:
-            patterns.add(location.pattern)
-            exists = functools.partial(_holds_files, client)
-            settled |= dict.fromkeys(_expanded_below(location.pattern, exists))
-    return list(settled)
-
-
-def _holds_files(client: Client, folder: str) -> bool:
-    if urls.abilities(folder).is_local:
-        return os.path.isdir(folder)
-    try:
-        return not _is_bucket(folder) and bool(client.list(folder))
-    except ABSENT:  # keys may be good only for the folders that the pattern stands for
-        return False
 
 
 def _one_file(file: ObjectInfo) -> Selection:
@@ -203,8 +137,7 @@ def _look_up(client: Client, location: str) -> Selection | None:
         return tokens
     if not urls.abilities(location).lists:
         return _look_up_unlisted(client, location)
-    pattern = _glob(client, location)
-    if pattern:
+    if pattern := patterns.glob(client, location):
         prefix, expression = pattern
         listed = client.list(prefix)
         if _is_folder(prefix) and _is_empty_folder(client, prefix, listed):
@@ -233,7 +166,9 @@ def _look_up(client: Client, location: str) -> Selection | None:
         return None
     if listed:
         return _from_listing(folder, listed, listed, whole_folder=True)
-    raise NotFoundError(f"There is nothing at {location}. Check the name, and the endpoint if it is on S3.")
+    raise NotFoundError(
+        f"There is nothing at {public_url(location)}. Check the name, and the endpoint if it is on S3."
+    )
 
 
 def _look_up_unlisted(client: Client, location: str) -> Selection:
@@ -260,17 +195,6 @@ def _find_all(client: Client, names: list[str]) -> list[ObjectInfo | None]:
         return list(found)
 
 
-def _glob(client: Client, location: str) -> tuple[str, re.Pattern[str]] | None:
-    """A folder that exists is meant as it is written, whatever wildcards its name holds."""
-    is_local = urls.abilities(location).is_local
-    if not urls.glob(location) or (is_local and os.path.exists(location)):
-        return None
-    # Asking a store takes a request, which the everyday `*/` should not cost.
-    folders = _folders_with("[*?" if is_local else "[", _as_folder(location))
-    literal = next((folder for folder in folders if _holds_files(client, folder)), "")
-    return urls.glob(location, len(literal))
-
-
 def _from_listing(
     prefix: str, listed: list[ObjectInfo], chosen: list[ObjectInfo], whole_folder: bool = False
 ) -> Selection:
@@ -290,4 +214,4 @@ def _is_empty_folder(client: Client, folder: str, listed: list[ObjectInfo]) -> b
     if urls.abilities(folder).is_local:
         return os.path.isdir(folder)
     # In a bucket, an empty folder is an empty object whose name ends in a slash.
-    return not _is_bucket(folder) and client.find(folder, absent=ABSENT) is not None
+    return not patterns.is_bucket(folder) and client.find(folder, absent=ABSENT) is not None
