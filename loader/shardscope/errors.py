@@ -3,9 +3,15 @@
 Each takes one string, because that is how torch rebuilds a worker's exception in the parent.
 """
 
+from shardscope_telemetry.redact import redact
+
 
 class ShardscopeError(Exception):
     """Base of every error that shardscope raises."""
+
+    def __init__(self, *args: object) -> None:
+        # Done here, so that no message can show a key, or the password or signature in a URL.
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigurationError(ShardscopeError):

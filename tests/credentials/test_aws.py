@@ -159,6 +159,24 @@ def test_a_busy_instance_metadata_service_is_waited_for(serve, seen):
     assert [each["outcome"] for each in seen.attempts(3)] == ["unavailable", "unavailable", "ok"]
 
 
+def test_expired_instance_keys_are_used_until_the_store_refuses_them(serve):
+    serve(InstanceMetadata).lifetime = -60
+    refresher = Refresher(settings=IMPATIENT)
+    keys = refresher.current()
+    assert keys.expires_at.timestamp() < time.time()
+    assert refresher.current() is keys
+    assert replaced(refresher).access_key == "key-2"
+
+
+def test_instance_keys_outlive_their_expiry_while_the_service_is_down(serve):
+    metadata, refresher = serve(InstanceMetadata), Refresher(settings=IMPATIENT)
+    metadata.lifetime = 2
+    keys = refresher.current()
+    metadata.status = 503
+    wait_until(lambda: time.time() > keys.expires_at.timestamp() + 1)
+    assert refresher.current().expires_at.timestamp() < time.time()
+
+
 def test_an_instance_without_a_role_fails_at_once(serve):
     serve(InstanceMetadata).role = None
     with pytest.raises(CredentialsError, match="no AWS credentials were found"):

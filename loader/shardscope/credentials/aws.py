@@ -65,7 +65,8 @@ class AwsChain:
                 metadata.raise_if_unavailable()  # it may be where an assumed role gets its own keys
                 raise
             if keys:
-                return Issued(keys, name, name in _WRITTEN_DOWN, files if name in _IN_FILES else Files())
+                watched = files if name in _IN_FILES else Files()
+                return Issued(keys, name, name in _WRITTEN_DOWN, watched, name == _INSTANCE)
             # Going further down the chain would quietly turn the job into someone else.
             if previous and name == previous.provider:
                 metadata.raise_if_unavailable(expected=name == _INSTANCE)

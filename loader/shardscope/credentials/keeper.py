@@ -135,6 +135,8 @@ class Keeper:
             now = time.time()
             failure = answer if isinstance(answer, Failure) else self._take(answer, started, now)
             if failure:
+                may_outlive = estate.held is not None and estate.held.issued.may_outlive_expiry
+                schedule.allow_overtime(may_outlive and failure.kind == "unavailable")
                 schedule.failed(started, now, failure)
             left = schedule.term.expires - now if schedule.term else math.inf
             span.end(
@@ -159,6 +161,10 @@ class Keeper:
             earlier = held.term if held and same_keys and held.issued.keys.expires_at else None
             term = term_of(self._estate.settings, now, expires, earlier)
         if term.usable_until <= now:
+            if issued.may_outlive_expiry and not same_keys:
+                term = term._replace(lifetime=self._estate.settings.assumed_lifetime_seconds)
+                held = self._estate.held = Held(issued, term)
+                self._schedule.succeeded(started, now, term, same_keys)
             # An issuer that has worked may only be late with the next keys.
             return Failure(
                 "unavailable" if held else "rejected",

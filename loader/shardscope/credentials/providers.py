@@ -35,6 +35,7 @@ class Issued(NamedTuple):
     provider: str
     lasting: bool = False  # the keys were written down, not issued: no expiry is assumed for them
     files: Files = Files()  # a change in these calls for a new look
+    may_outlive_expiry: bool = False  # while their issuer is down, the store may go on accepting them
 
 
 class Provider(Protocol):

@@ -112,6 +112,11 @@ class Schedule:
             pause = min(max(0.5, (now - self.failing_since) / 2), longest) * (1 - 0.6 * self._draw())
             self.attempt_at = min(now + max(pause, _MIN_SPACING), self.give_up_at())
 
+    def allow_overtime(self, allowed: bool) -> None:
+        """Whether the keys in hand may be used past their expiry, until the store refuses them."""
+        if self.term and self.refused_at is None:
+            self.usable_until = math.inf if allowed else self.term.usable_until
+
     def refused(self, now: float) -> bool:
         """The store refused the keys in hand. Returns whether asking for others is worth it."""
         if self.refused_at is not None:

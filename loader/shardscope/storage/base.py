@@ -6,11 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, TypedDict
+from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
 
 from shardscope.credentials import Credentials, Refresh, Refresher
 
 Buffer = bytes | bytearray | memoryview
+Address = tuple[Any, ...]  # as `socket.connect` takes it
 
 
 class ObjectInfo(NamedTuple):
@@ -28,6 +29,22 @@ class TransientError(Exception):
         self.reason = reason
 
 
+class ThrottledError(TransientError):
+    """The store said how long to wait. If that is an `estimate` of an outage, we may ask sooner."""
+
+    def __init__(self, cause: str, seconds: float, estimate: bool) -> None:
+        super().__init__("throttled", cause)
+        self.seconds = seconds
+        self.estimate = estimate
+
+
+class DamagedReplyError(TransientError):
+    """A reply came whole, but makes no sense. That is worth a few more attempts, but is no outage."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("truncated", cause)
+
+
 class Attempt:
     """One request in flight, and the handle by which another thread measures it or cuts it off."""
 
@@ -41,6 +58,10 @@ class Attempt:
         self.answered = False  # the store said something, if only an error
         self.sent_at = time.monotonic()
         self.descriptor: int | None = None
+        self.address: Address | None = None  # of the server, once connected
+        self.is_retry = False
+        self.avoid: Address | None = None  # where the attempt before this one failed
+        self.accepts_gzip = False  # keeps a store from unpacking an object with Content-Encoding: gzip
         self.aborted: str | None = None
         self._wake: Callable[[], object] | None = None
         self._lock = threading.RLock()
@@ -78,6 +99,7 @@ class Response:
     size: int | None  # of the whole object
     version: str | None
     ranged: bool = True
+    encoding: str | None = None  # the Content-Encoding, if it says that the body is compressed
 
 
 class Readable(Protocol):
@@ -117,6 +139,7 @@ class Store(ABC):
 
     schemes: ClassVar[tuple[str, ...]]
     abilities: ClassVar[Abilities]
+    option_names: ClassVar[tuple[str, ...]] = ()  # callers that agree on these options share one store
     root_noun: ClassVar[str] = "host"  # what follows `://`, for messages
 
     refresher: Refresher | None = None
@@ -129,6 +152,11 @@ class Store(ABC):
     @classmethod
     def serves(cls, scheme: str) -> bool:
         return scheme in cls.schemes
+
+    @classmethod
+    def normalize(cls, url: str) -> str:
+        """The one spelling of a URL that the user gave. Raises ConfigurationError if it is malformed."""
+        return url
 
     @classmethod  # noqa: B027
     def check_options(cls, options: StoreOptions) -> None:

@@ -8,21 +8,16 @@ import contextlib
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from shardscope.errors import CredentialsError
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, ObjectInfo, Response, TransientError
+from shardscope.storage.bodies import etag, located, range_header
 from shardscope.storage.s3_names import bucket_and_key
-from shardscope.storage.transport import located, range_header
 
 _MIN_READ, _MAX_READ = 16 << 10, 256 << 10
-
-
-def etag(reply: Mapping[str, Any]) -> str | None:
-    found = reply.get("ETag")
-    return found.strip('"') or None if isinstance(found, str) else None
 
 
 def get_arguments(
@@ -83,7 +78,8 @@ class CallerClientStore:
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         reply = self._request(lambda: self._client.head_object(**get_arguments(url)), url, attempt)
-        self._size = int(reply["ContentLength"])
+        length = reply.get("ContentLength")  # missing if the store unpacks the object on the way
+        self._size = None if length is None else int(length)
         return ObjectInfo(url, self._size, etag(reply))
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
@@ -92,7 +88,7 @@ class CallerClientStore:
         body, length = CallerBody(reply["Body"], attempt), reply.get("ContentLength")
         same_body, self._last_body = reply["Body"] is self._last_body, reply["Body"]
         if "ContentRange" in reply or reply.get("ResponseMetadata", {}).get("HTTPStatusCode") == 200:
-            return located(body, reply.get("ContentRange"), length, etag(reply))
+            return located(body, reply.get("ContentRange"), length, etag(reply), reply.get("ContentEncoding"))
         # A mock, which doesn't say where its body starts: a new one of full length starts at 0.
         from_the_top = str(length) == str(self._size) and not same_body
         return Response(body, 0 if from_the_top else start, None, etag(reply))

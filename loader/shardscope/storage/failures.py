@@ -3,6 +3,7 @@
 import http.client
 import re
 import socket
+from collections.abc import Mapping
 
 import botocore.exceptions as boto
 import urllib3.exceptions as urllib3
@@ -14,10 +15,12 @@ from shardscope.errors import (
     ObjectChangedError,
     ShardscopeError,
 )
-from shardscope.storage.base import TransientError
+from shardscope.storage.base import ThrottledError, TransientError
+from shardscope.storage.rate_limits import seconds_to_wait
 from shardscope_telemetry.redact import public_url, redact
 
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+_THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded")
 _WRONG_KEYS = ("SignatureDoesNotMatch", "InvalidTokenId", "InvalidAccessKeyId")
 
 # The first match wins, so the specific come before the general.
@@ -42,7 +45,7 @@ _REASONS: tuple[tuple[str, tuple[type[BaseException], ...]], ...] = (
         (OSError, http.client.HTTPException, urllib3.HTTPError, boto.HTTPClientError, boto.ConnectionError),
     ),
 )
-_MISTAKES = (urllib3.LocationValueError, urllib3.ResponseError, http.client.InvalidURL, boto.BotoCoreError)
+_MISTAKES = (urllib3.LocationValueError, http.client.InvalidURL, boto.BotoCoreError)
 
 
 class DeniedError(CredentialsError):
@@ -59,17 +62,34 @@ class KeysRefusedError(CredentialsError):
     expired = False
 
 
-def from_status(status: int, url: str, code: str = "", message: str = "") -> Exception:
+def from_status(
+    status: int, url: str, headers: Mapping[str, str], code: str = "", message: str = ""
+) -> Exception:
     shown = public_url(url)
     said = redact(f"HTTP {status} {code}".strip() + (f": {message}" if message else ""))
-    if status == 429 or code in ("SlowDown", "Throttling", "RequestLimitExceeded"):
+    passing = status in (403, 429) or code in _THROTTLED or (status >= 500 and status != 501)
+    if passing and (seconds := seconds_to_wait(status, headers)):
+        return ThrottledError(f"{said}, with a request to wait {seconds:.0f} s", seconds, status >= 500)
+    if status == 429 or code in _THROTTLED:
         return TransientError("throttled", said)
+    if code == "ClientDisconnect":
+        return TransientError("reset", said)
     if status == 408 or code == "RequestTimeout":
         return TransientError("timeout", said)
     if status >= 500 and status != 501:
         return TransientError("throttled" if status == 503 else "server_error", said)
     if code in ("OperationAborted", "ConditionalRequestConflict", "IncompleteBody"):
         return TransientError("server_error", said)
+    if code == "RequestTimeTooSkewed":
+        return ConfigurationError(
+            f"The store refused the request for {shown}, because this machine's clock is wrong ({said}). "
+            "Set the clock, as with NTP."
+        )
+    if code == "InvalidObjectState":
+        return ConfigurationError(
+            f"{shown} is archived, and cannot be read until it is restored ({said}). "
+            "Restore it, as with `aws s3api restore-object`."
+        )
     if status == 412:
         return changed(url)
     if status in (404, 410):
@@ -104,9 +124,9 @@ def translate(error: Exception, url: str) -> Exception:
     if isinstance(error, boto.ClientError):
         details = error.response.get("Error", {})
         code = str(details.get("Code", ""))
-        return from_status(
-            _status(error, code), url, "" if code.isdigit() else code, details.get("Message", "")
-        )
+        headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        message = details.get("Message", "")
+        return from_status(_status(error, code), url, headers, "" if code.isdigit() else code, message)
     cause = _innermost(error)
     said = redact(f"{type(cause).__name__}: {cause}")
     if isinstance(cause, boto.NoCredentialsError):
@@ -115,7 +135,7 @@ def translate(error: Exception, url: str) -> Exception:
     if isinstance(cause, _MISTAKES[:-1]) or (reason is None and isinstance(cause, _MISTAKES)):
         return ConfigurationError(f"Cannot request {public_url(url)}: {said}")
     if reason is None and type(cause).__name__ == "ResponseParserError":
-        reason = "truncated"  # a listing cut short; botocore raises it outside its own hierarchy
+        reason = "truncated"  # a reply cut short; botocore raises it outside its own hierarchy
     return TransientError(reason, said) if reason else error
 
 

@@ -1,9 +1,9 @@
 """Plain HTTP and HTTPS: reads only."""
 
-import urllib3
+from urllib.parse import urlsplit
 
 from shardscope.errors import ConfigurationError
-from shardscope.storage import failures
+from shardscope.storage import failures, logins
 from shardscope.storage.base import (
     Abilities,
     Attempt,
@@ -14,20 +14,36 @@ from shardscope.storage.base import (
     Store,
     StoreOptions,
 )
-from shardscope.storage.transport import SocketBody, Transport, basic_login, located, range_header, read_all
+from shardscope.storage.bodies import etag, range_header, read_all, streamed
+from shardscope.storage.redirects import Redirects
+from shardscope.storage.transport import Transport
 from shardscope_telemetry.redact import public_url, remember_secret
+
+_SECRET_HEADER_WORDS = ("auth", "token", "key", "cookie", "secret", "password")
 
 
 class HttpStore(Store):
     schemes = ("http", "https")
     abilities = Abilities(has_queries=True)
+    option_names = ("headers",)
 
     def __init__(self, options: StoreOptions) -> None:
         self._headers = dict(options.get("headers") or {})
         for name, value in self._headers.items():
-            if any(word in name.lower() for word in ("auth", "token", "key", "cookie")):
+            if any(word in name.lower() for word in _SECRET_HEADER_WORDS):
                 remember_secret(value.rpartition(" ")[2])
         self._transport = Transport()
+        self._redirects = Redirects(self._transport, self._headers)
+
+    @classmethod
+    def normalize(cls, url: str) -> str:
+        logins.check(url, "The URL")
+        url = logins.escaped(url)
+        try:
+            urlsplit(url)
+        except ValueError as error:
+            raise ConfigurationError(f"{public_url(url)!r} is not a URL: {error}.") from None
+        return url
 
     @classmethod
     def check_options(cls, options: StoreOptions) -> None:
@@ -36,24 +52,16 @@ class HttpStore(Store):
                 raise ConfigurationError(f"The header {name!r} must be one line of text. Strip its value.")
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
-        headers = dict(self._headers)
-        if login := basic_login(url):
-            headers |= urllib3.make_headers(basic_auth=login)
-        if wanted := range_header(start, end):
-            headers["Range"] = wanted
         # No If-Match: behind a redirect it would be put to the wrong object. The caller compares versions.
-        answer = self._transport.request("GET", url, headers, attempt, redirects=8)
+        is_known = start > 0 or version is not None
+        answer = self._redirects.get(url, range_header(start, end), attempt, reuse=is_known)
         if answer.status not in (200, 206):
             read_all(answer, attempt, limit=1 << 16)
             if answer.status == 416:
                 size = answer.headers.get("Content-Range", "").rpartition("/")[2]
                 return Response(EmptyBody(), start, int(size) if size.isdecimal() else start, None)
-            raise failures.from_status(answer.status, url)
-        found = answer.headers
-        version = found.get("ETag", "").removeprefix("W/").strip('"') or found.get("Last-Modified")
-        return located(
-            SocketBody(answer, attempt), found.get("Content-Range"), found.get("Content-Length"), version
-        )
+            raise failures.from_status(answer.status, url, answer.headers)
+        return streamed(answer, attempt, etag(answer.headers) or answer.headers.get("Last-Modified"))
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         # A presigned URL allows no HEAD, and this also shows whether the server honours Range.

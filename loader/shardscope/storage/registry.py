@@ -2,8 +2,11 @@
 
 import functools
 import re
+import weakref
+from collections.abc import Hashable
 
 from shardscope.errors import ConfigurationError
+from shardscope.storage import sharing
 from shardscope.storage.base import Store, StoreOptions
 from shardscope.storage.http import HttpStore
 from shardscope.storage.local import LocalStore
@@ -33,6 +36,15 @@ def store_class(scheme: str) -> type[Store]:
     )
 
 
+_in_use: weakref.WeakValueDictionary[Hashable, Store] = weakref.WeakValueDictionary()
+
+
+def _shared(store: type[Store], options: StoreOptions) -> Store:
+    """A thousand datasets with the same settings get one store, and so one set of keys to refresh."""
+    key = store, sharing.key({name: options.get(name) for name in store.option_names})
+    return _in_use.get(key) or _in_use.setdefault(key, store(options))
+
+
 class Stores:
     """The stores for one set of options. Each is built when a URL first needs it."""
 
@@ -44,7 +56,7 @@ class Stores:
 
     def for_url(self, url: str) -> Store:
         store = store_class(scheme_of(url))
-        return self._built.get(store) or self._built.setdefault(store, store(self._options))
+        return self._built.get(store) or self._built.setdefault(store, _shared(store, self._options))
 
     def close_idle(self) -> None:
         for store in list(self._built.values()):

@@ -1,11 +1,15 @@
 """S3 and its look-alikes. botocore builds, signs and parses; our transport and refresher do the rest."""
 
+import base64
 import contextlib
+import hashlib
 import io
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
+from xml.parsers import expat
 
 import botocore.credentials
 from botocore import UNSIGNED
@@ -17,11 +21,12 @@ from botocore.parsers import RestXMLParser
 from shardscope.credentials import Credentials, Refresher
 from shardscope.credentials.botocore_session import new_session
 from shardscope.errors import ConfigurationError, CredentialsError
-from shardscope.storage import failures
+from shardscope.storage import failures, logins, s3_names
 from shardscope.storage.base import (
     Abilities,
     Attempt,
     Buffer,
+    DamagedReplyError,
     EmptyBody,
     ObjectInfo,
     Response,
@@ -29,14 +34,18 @@ from shardscope.storage.base import (
     StoreOptions,
     TransientError,
 )
-from shardscope.storage.caller_client import CallerBody, etag, get_arguments
+from shardscope.storage.bodies import SocketBody, etag, located, range_header, read_all, streamed
+from shardscope.storage.caller_client import CallerBody, get_arguments
 from shardscope.storage.s3_names import bucket_and_key
 from shardscope.storage.s3_route import Route
-from shardscope.storage.transport import SocketBody, Transport, located, range_header, read_all
+from shardscope.storage.transport import Transport
 from shardscope_telemetry.process import PerProcess
 
 # What botocore cannot pass along for us: the attempt, keys, payload and request of this thread's call.
 _call = threading.local()
+
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+_ASKS_FOR_CHECKSUM = re.compile("content-?md5|checksum", re.IGNORECASE)
 
 
 class _KeysOfThisCall(botocore.credentials.Credentials):  # type: ignore[misc]
@@ -72,7 +81,10 @@ class _Sender:
         if _call.streaming and request.method == "GET" and answer.status < 300 and "?" not in request.url:
             _call.body = SocketBody(answer, attempt)
             return AWSResponse(request.url, answer.status, answer.headers, answer)
-        return AWSResponse(request.url, answer.status, answer.headers, _Content(read_all(answer, attempt)))
+        content = read_all(answer, attempt)
+        if "list-type=" in request.url and answer.status < 300:
+            _check_listing(content)
+        return AWSResponse(request.url, answer.status, answer.headers, _Content(content))
 
     def close(self) -> None:
         self._transport.close_idle()
@@ -83,9 +95,40 @@ class _Content(io.BytesIO):
         return [self.getvalue()]
 
 
+def _check_listing(content: bytes) -> None:
+    """botocore would take a proxy's web page for the end of the listing, and broken XML for an outage."""
+    if b"ListBucketResult" not in content:
+        raise DamagedReplyError("the reply is not an S3 listing")
+    try:
+        expat.ParserCreate().Parse(content, True)
+    except (expat.ExpatError, LookupError) as error:
+        raise DamagedReplyError(f"the listing is not valid XML: {error}") from None
+
+
+def _page_of(bucket: str, reply: dict[str, Any]) -> tuple[list[ObjectInfo], str | None]:
+    entries = [entry for entry in reply.get("Contents", ()) if not entry["Key"].endswith("/")]
+    if any(not entry["Key"] or entry["Size"] < 0 for entry in entries):
+        raise DamagedReplyError("the listing has an empty key or a negative size")
+    token = reply.get("NextContinuationToken") or None
+    goes_on = reply.get("IsTruncated", token is not None)
+    if goes_on and token is None:
+        raise DamagedReplyError("the listing says that there is more, but has no continuation token")
+    found = [ObjectInfo(f"s3://{bucket}/{entry['Key']}", entry["Size"], etag(entry)) for entry in entries]
+    return found, token if goes_on else None
+
+
 class S3Store(Store):
     schemes = ("s3",)
     abilities = Abilities(lists=True, writes=True, has_name_prefixes=True)
+    option_names = (
+        "credentials",
+        "endpoint_url",
+        "region",
+        "profile",
+        "anonymous",
+        "requester_pays",
+        "refresh",
+    )
     root_noun = "bucket"
 
     def __init__(self, options: StoreOptions) -> None:
@@ -97,12 +140,17 @@ class S3Store(Store):
             self.refresher = Refresher(
                 options.get("credentials"), profile=self._profile, settings=options.get("refresh")
             )
-        variables = map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_PROFILE"))
+        variables = map(os.environ.get, (*_ENDPOINT_VARIABLES, "AWS_PROFILE"))
         self.namespace = next(filter(None, (self._endpoint_url, self._profile, *variables)), "")
         self._client: Any = None
         self._transport = Transport()  # replaced by one with the profile's CA bundle, along with the client
         self._routes: dict[str, Route | None] = {}
+        self._wanting_checksums: set[str] = set()  # buckets, such as those with Object Lock
         self._building = PerProcess(threading.Lock)
+
+    @classmethod
+    def normalize(cls, url: str) -> str:
+        return s3_names.normalize(url)
 
     @classmethod
     def check_options(cls, options: StoreOptions) -> None:
@@ -127,7 +175,13 @@ class S3Store(Store):
             raise
         # Without a body of ours, a hook such as moto's answered in the store's place.
         body = _call.body or CallerBody(reply["Body"], attempt)
-        return located(body, reply.get("ContentRange"), reply.get("ContentLength"), etag(reply))
+        return located(
+            body,
+            reply.get("ContentRange"),
+            reply.get("ContentLength"),
+            etag(reply),
+            reply.get("ContentEncoding"),
+        )
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         try:
@@ -135,40 +189,56 @@ class S3Store(Store):
         except ClientError as error:
             if failures.status_of(error) not in (400, 403):
                 raise
-            # The answer to a HEAD has no body, so only a GET can tell expired keys from a denial.
-            response = self.get(url, 0, 1, None, attempt)
-            response.body.close()
-            return ObjectInfo(url, response.size, response.version)
-        return ObjectInfo(url, reply["ContentLength"], etag(reply))
+        else:
+            if "ContentLength" in reply:
+                return ObjectInfo(url, reply["ContentLength"], etag(reply))
+            attempt.accepts_gzip = True  # the store would unpack it: ask for the size that a listing gives
+        # The answer to a HEAD has no body, so only a GET can tell expired keys from a denial.
+        response = self.get(url, 0, 1, None, attempt)
+        response.body.close()
+        return ObjectInfo(url, response.size, response.version, response.size is not None)
 
     def list_page(
         self, prefix: str, token: str | None, attempt: Attempt
     ) -> tuple[list[ObjectInfo], str | None]:
         bucket, key = bucket_and_key(prefix)
+        if s3_names.is_directory_bucket(bucket):
+            key = key[: key.rfind("/") + 1]  # these list only whole folders
         resume = {"ContinuationToken": token} if token else {}
-        reply = self._request("list_objects_v2", prefix, attempt, Bucket=bucket, Prefix=key, **resume)
-        found = [
-            ObjectInfo(f"s3://{bucket}/{entry['Key']}", entry["Size"], etag(entry))
-            for entry in reply.get("Contents", ())
-            if not entry["Key"].endswith("/")
-        ]
-        return found, reply["NextContinuationToken"] if reply.get("IsTruncated") else None
+        try:
+            reply = self._request("list_objects_v2", prefix, attempt, Bucket=bucket, Prefix=key, **resume)
+            return _page_of(bucket, reply)
+        except KeyError as error:
+            raise DamagedReplyError(f"the listing lacks a {error}") from None
+        except ValueError as error:
+            raise DamagedReplyError(f"the listing cannot be parsed: {str(error)[:120]}") from None
 
     def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
-        _call.payload = data
-        try:
-            body = (
-                bytes(data) if isinstance(data, memoryview) else data
-            )  # botocore only hashes and measures it
-            self._request("put_object", url, attempt, Body=body, **get_arguments(url))
-        finally:
-            _call.payload = None
+        bucket = bucket_and_key(url)[0]
+        if bucket not in self._wanting_checksums:  # most do not, and hashing takes time
+            try:
+                return self._put(url, data, attempt)
+            except ClientError as error:
+                if failures.status_of(error) != 400 or not _ASKS_FOR_CHECKSUM.search(str(error)):
+                    raise
+                self._wanting_checksums.add(bucket)
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        return self._put(url, data, attempt, ContentMD5=base64.b64encode(digest).decode())
 
     def delete(self, url: str, attempt: Attempt) -> None:
         self._request("delete_object", url, attempt, **get_arguments(url))
 
     def close_idle(self) -> None:
         self._transport.close_idle()
+
+    def _put(self, url: str, data: Buffer, attempt: Attempt, **arguments: str) -> None:
+        # botocore only hashes and measures `Body`. What is sent is the payload.
+        body = bytes(data) if isinstance(data, memoryview) else data
+        _call.payload = data
+        try:
+            self._request("put_object", url, attempt, Body=body, **get_arguments(url), **arguments)
+        finally:
+            _call.payload = None
 
     def _get_by(
         self, route: Route, url: str, wanted: str | None, version: str | None, attempt: Attempt
@@ -185,10 +255,7 @@ class S3Store(Store):
                     self._routes.pop(bucket, None)  # botocore knows how to follow
                     raise TransientError("server_error", f"HTTP {answer.status}: the bucket has moved")
                 raise ClientError(error, "GetObject")
-        found = answer.headers
-        return located(
-            SocketBody(answer, attempt), found.get("Content-Range"), found.get("Content-Length"), etag(found)
-        )
+        return streamed(answer, attempt, etag(answer.headers))
 
     def _request(self, operation: str, url: str, attempt: Attempt, **arguments: Any) -> Any:
         # Keys may name the endpoint, so they come first; and again after, as building can outlast them.
@@ -236,16 +303,20 @@ class S3Store(Store):
                     response_checksum_validation="when_required",
                     signature_version=None if keys else UNSIGNED,
                 )
+                endpoint = self._endpoint_url or (keys.endpoint_url if keys else None)
+                named = (endpoint, *map(os.environ.get, _ENDPOINT_VARIABLES))
+                logins.check(next(filter(None, named), ""), "The endpoint")
                 try:
                     client = session.create_client(
                         "s3",
-                        endpoint_url=self._endpoint_url or (keys and keys.endpoint_url),
+                        endpoint_url=endpoint,
                         region_name=self._region or (keys and keys.region),
                         config=config,
                     )
                 except ValueError as error:
                     raise ConfigurationError(f"{error}. An endpoint looks like https://host:port.") from None
                 self._transport = Transport(session.get_config_variable("ca_bundle"))
+                # botocore has no public way to replace its HTTP session.
                 client._endpoint.http_session = _Sender(self._transport)
                 self._client = client
         return self._client

@@ -1,109 +1,65 @@
-"""HTTP connections for S3 and plain URLs alike.
-
-They differ from urllib3's own in two ways: another thread can cut one off at any point after it has
-connected, and a body is received straight into the caller's buffer.
-"""
+"""Sends one HTTP request, for S3 and plain URLs alike, on connections that the whole process shares."""
 
 import contextlib
 import functools
-import http.client
 import os
-import re
-import socket
 import ssl
-import threading
 import urllib.request
-from collections.abc import Iterator, Mapping
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from shardscope.errors import ConfigurationError
-from shardscope.storage.base import Attempt, Body, Buffer, Response, TransientError
+from shardscope.storage import connections, logins
+from shardscope.storage.base import Attempt, Buffer
 from shardscope_telemetry.process import PerProcess
 
 CONNECT_SECONDS = 5.0
-_UPLOAD_SLICE = 1 << 20
-_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
-
-_current = threading.local()
+_MAX_HOSTS = 64  # with idle connections kept
+_MAX_IDLE_FOR_A_HOST = 128
 
 
-class _Abortable(HTTPConnection):
-    def request(self, *args: Any, **kwargs: Any) -> None:
-        if self.sock is None:
-            self.connect()
-        attempt: Attempt = _current.attempt
-        plain: Any = getattr(self.sock, "socket", self.sock)  # TLS inside a proxy's TLS wraps the socket
-        attempt.descriptor = plain.fileno()
-        # Not SSLSocket.shutdown, which would leave the reading thread with ciphertext for data.
-        attempt.on_abort(lambda: socket.socket.shutdown(plain, socket.SHUT_RDWR))
-        super().request(*args, **kwargs)
+class _Way(NamedTuple):
+    """How a host is reached. Requests that agree on this share their connections to it."""
+
+    tls: bool
+    proxy: str | None
+    ca_bundle: str | None
 
 
-class _AbortableTLS(_Abortable, HTTPSConnection):
-    pass
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Abortable
-
-    def close_idle(self) -> None:
-        # Unlike close(), this leaves the pool usable for threads that are about to take from it.
-        idle: Any = self.pool
-        with idle.mutex:
-            for connection in filter(None, idle.queue):
-                connection.close()
-
-
-class _TLSPool(_Pool, urllib3.HTTPSConnectionPool):
-    ConnectionCls = _AbortableTLS
-
-
-@functools.lru_cache(maxsize=8)
-def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
-    try:
-        if ca_bundle and os.path.isdir(ca_bundle):
-            return ssl.create_default_context(capath=ca_bundle)
-        context = ssl.create_default_context(cafile=ca_bundle)
-    except OSError as error:
-        raise ConfigurationError(f"Cannot load the CA bundle {ca_bundle}: {error}") from None
-    if not ca_bundle and not context.cert_store_stats()["x509_ca"]:
-        from botocore.httpsession import get_cert_path  # Python on macOS often has no roots of its own
-
-        context.load_verify_locations(get_cert_path(True))
-    return context
+_managers: PerProcess[dict[_Way, urllib3.PoolManager]] = PerProcess(dict)
 
 
 class Transport:
-    """Each process has its own connections. Proxies come from the usual variables."""
+    """Proxies come from the usual variables, and are chosen for each host."""
 
     def __init__(self, ca_bundle: str | None = None) -> None:
         self._ca_bundle = ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
-        self._managers: PerProcess[dict[str, urllib3.PoolManager]] = PerProcess(dict)
+        self._ways: dict[str, _Way] = {}
 
     def request(
-        self,
-        method: str,
-        url: str,
-        headers: Mapping[str, str],
-        attempt: Attempt,
-        body: Buffer | None = None,
-        redirects: int = 0,
+        self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt, body: Buffer | None = None
     ) -> urllib3.BaseHTTPResponse:
-        """Send a request and wait for its headers. Pass the answer to `SocketBody` or to `read_all`."""
-        manager = self._manager(url)
-        _current.attempt = attempt
+        """Send a request and wait for its headers. Pass the answer to `SocketBody` or to `read_all`.
+
+        The URL must be percent-encoded, and have a path. Redirects are not followed.
+        """
+        scheme, _, authority, path = url.split("/", 3)
+        host = authority.rpartition("@")[2]
+        root = f"{scheme}//{host}/"
+        way = self._ways.get(root) or self._ways.setdefault(root, self._way_to(scheme[:-1], host))
+        # Added after any signing, since Google's servers rewrite this header before they check signatures.
+        accepted = {"Accept-Encoding": "gzip"} if attempt.accepts_gzip else {}
+        connections.current.attempt, connections.current.path = attempt, f"/{path}"
         attempt.sending()
-        answer = manager.urlopen(
+        answer = _manager(way).urlopen(
             method,
-            url,
-            redirect=redirects > 0,
-            headers=dict(headers),
-            body=_slices(body) if body else None,
-            retries=urllib3.Retry(None, False, False, redirects, other=0, respect_retry_after_header=False),
+            root,
+            redirect=False,
+            headers={**headers, **accepted},
+            body=body or None,
+            retries=False,
             timeout=urllib3.Timeout(connect=min(CONNECT_SECONDS, attempt.timeout), read=attempt.timeout),
             preload_content=False,
             decode_content=False,
@@ -112,99 +68,53 @@ class Transport:
         return answer
 
     def close_idle(self) -> None:
-        for manager in list(self._managers.get().values()):
-            for key in manager.pools.keys():  # noqa: SIM118 - the container refuses plain iteration
-                if isinstance(pool := manager.pools.get(key), _Pool):
-                    pool.close_idle()
+        """Close the idle connections to the hosts that this transport has used."""
+        for root, way in self._ways.copy().items():
+            if manager := _managers.get().get(way):
+                with contextlib.suppress(urllib3.exceptions.LocationValueError):  # it was never a host
+                    cast(connections.Pool, manager.connection_from_url(root)).close_idle()
 
-    def _manager(self, url: str) -> urllib3.PoolManager:
-        parts = urlsplit(url)
-        managers, origin = self._managers.get(), f"{parts.scheme}://{parts.netloc}"
-        if found := managers.get(origin):
-            return found
-        # Unless it is known to be needed, leave the slow loading of certificates to a redirect that does.
-        tls = (
-            {"ssl_context": _tls_context(self._ca_bundle)}
-            if parts.scheme == "https"
-            else {"ca_certs": self._ca_bundle}
+    def _way_to(self, scheme: str, host: str) -> _Way:
+        proxy = urllib.request.getproxies().get(scheme)
+        if not proxy or urllib.request.proxy_bypass(host):
+            return _Way(scheme == "https", None, self._ca_bundle)
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        logins.check(proxy, "The proxy")
+        return _Way(scheme == "https", proxy, self._ca_bundle)
+
+
+def _manager(way: _Way) -> urllib3.PoolManager:
+    managers = _managers.get()
+    if found := managers.get(way):
+        return found
+    options: dict[str, Any] = {"num_pools": _MAX_HOSTS, "maxsize": _MAX_IDLE_FOR_A_HOST}
+    # Certificates are slow to load, and without TLS only a proxy may need them.
+    options |= {"ssl_context": _tls_context(way.ca_bundle)} if way.tls else {"ca_certs": way.ca_bundle}
+    if way.proxy:
+        login = logins.user_and_password(way.proxy)
+        headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
+        manager: urllib3.PoolManager = urllib3.ProxyManager(
+            logins.removed(way.proxy), proxy_headers=headers, **options
         )
-        options: dict[str, Any] = {"maxsize": 128, **tls}
-        proxy = urllib.request.getproxies().get(parts.scheme)
-        if proxy and not urllib.request.proxy_bypass(parts.netloc):
-            proxy = proxy if "://" in proxy else f"http://{proxy}"
-            login = basic_login(proxy)
-            headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
-            manager: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+    else:
+        manager = urllib3.PoolManager(**options)
+    manager.pool_classes_by_scheme = {"http": connections.Pool, "https": connections.TLSPool}
+    return managers.setdefault(way, manager)
+
+
+@functools.lru_cache(maxsize=8)
+def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
+    try:
+        if ca_bundle and os.path.isdir(ca_bundle):
+            context = ssl.create_default_context(capath=ca_bundle)
         else:
-            manager = urllib3.PoolManager(**options)
-        manager.pool_classes_by_scheme = {"http": _Pool, "https": _TLSPool}
-        return managers.setdefault(origin, manager)
+            context = ssl.create_default_context(cafile=ca_bundle)
+    except OSError as error:
+        raise ConfigurationError(f"Cannot load the CA bundle {ca_bundle}: {error}") from None
+    if not ca_bundle and not context.cert_store_stats()["x509_ca"]:
+        from botocore.httpsession import get_cert_path  # Python on macOS often has no roots of its own
 
-
-def basic_login(url: str) -> str | None:
-    parts = urlsplit(url)
-    return f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
-
-
-def _slices(body: Buffer) -> Iterator[memoryview]:
-    # A timeout covers one whole send, which on a slow line must not be the whole body.
-    view = memoryview(body)
-    return (view[start : start + _UPLOAD_SLICE] for start in range(0, len(view), _UPLOAD_SLICE))
-
-
-class SocketBody:
-    """A body read below urllib3, whose `readinto` copies, and loses what came before a failure."""
-
-    def __init__(self, answer: Any, attempt: Attempt) -> None:
-        self._answer = answer
-        self._attempt = attempt
-        self._http: http.client.HTTPResponse = answer._fp
-        self._whole = self._http.length == 0
-
-    def readinto(self, view: memoryview, /) -> int:
-        http_body = self._http
-        left = http_body.length
-        if left is None:  # chunked, or ended by closing
-            data = http_body.read1(len(view))
-            view[: len(data)] = data
-            self._whole = not data
-            return len(data)
-        if not left:
-            return 0
-        count = http_body.fp.readinto1(view if len(view) <= left else view[:left])
-        if not count:
-            raise TransientError(
-                "truncated", f"the connection closed {left} bytes before the end of the body"
-            )
-        http_body.length = left - count
-        self._whole = count == left
-        return count
-
-    def close(self) -> None:
-        self._attempt.on_abort(None)
-        if self._whole and not self._attempt.aborted:
-            self._http.close()
-        else:
-            self._answer.close()
-        self._answer.release_conn()
-
-
-def read_all(answer: Any, attempt: Attempt, limit: int = 64 << 20) -> bytes:
-    """A small body, such as an error or a page of a listing."""
-    whole, view = bytearray(), memoryview(bytearray(1 << 16))
-    with contextlib.closing(SocketBody(answer, attempt)) as body:
-        while len(whole) < limit and (count := body.readinto(view)):
-            whole += view[:count]
-    return bytes(whole)
-
-
-def range_header(start: int, end: int | None) -> str | None:
-    return None if start == 0 and end is None else f"bytes={start}-{'' if end is None else end - 1}"
-
-
-def located(body: Body, content_range: object, length: object, version: str | None) -> Response:
-    """Where a body lies in its object. Without Content-Range, it is all of it."""
-    match = _CONTENT_RANGE.match(content_range) if isinstance(content_range, str) else None
-    if match:
-        return Response(body, int(match[1]), None if match[2] == "*" else int(match[2]), version)
-    return Response(body, 0, int(length) if isinstance(length, int | str) else None, version, ranged=False)
+        context.load_verify_locations(get_cert_path(True))
+    # The default from Python 3.13 on. It refuses many private CAs that botocore and curl accept.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context

@@ -6,12 +6,14 @@ import re
 from urllib.parse import quote, unquote, urlsplit
 
 from shardscope.errors import ConfigurationError
-from shardscope.storage import registry, signatures
+from shardscope.storage import logins, registry, signatures
 from shardscope.storage.base import Abilities
 from shardscope_telemetry.redact import public_url
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
+# Such as what pathlib makes of a URL with a login: https:/user:password@host
+_MANGLED_URL = re.compile(r"\w\w:/+[^/:]+:.*@")
 _MAX_EXPANSION = 10_000_000
 
 Location = str | os.PathLike[str]
@@ -23,17 +25,21 @@ def normalize(location: object) -> str:
         raise ConfigurationError(f"Expected a path, or an s3:// or http(s):// URL, not {location!r}.")
     scheme, rest = registry.scheme_of(text), text.partition("://")[2]
     if not scheme:
-        return os.path.abspath(os.path.expanduser(text)) + ("/" if text.rstrip("/") not in ("", text) else "")
+        path = os.path.abspath(os.path.expanduser(text))
+        if _MANGLED_URL.search(text) and not os.path.exists(path):
+            raise ConfigurationError(
+                "This is neither a path nor a URL, and is not shown since it seems to hold a password. "
+                "Give a URL as a str, not as a Path, and with nothing before its scheme."
+            )
+        return path + ("/" if text.rstrip("/") not in ("", text) else "")
     if scheme == "file":
-        return normalize(unquote(urlsplit(text).path))
+        logins.check(text, "The URL")
+        return normalize(unquote(urlsplit(logins.escaped(text)).path))
     store = registry.store_class(scheme)
     if not rest or rest.startswith("/"):
         raise ConfigurationError(f"{public_url(text)!r} names no {store.root_noun}.")
-    try:
-        urlsplit(text if store.abilities.has_queries else "")
-    except ValueError as error:
-        raise ConfigurationError(f"{public_url(text)!r} is not a URL: {error}.") from None
-    return f"{scheme}://{rest}" + ("/" if "/" not in rest and "?" not in rest else "")
+    url = store.normalize(f"{scheme}://{rest}")
+    return url + ("/" if url.count("/") == 2 and "?" not in url else "")
 
 
 def abilities(url: str) -> Abilities:

@@ -6,17 +6,17 @@ import dataclasses
 import difflib
 import functools
 import math
-import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from shardscope.credentials import Refresher
 from shardscope.errors import ConfigurationError, NotFoundError
-from shardscope.storage import urls
+from shardscope.storage import sharing, urls
 from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Store
 from shardscope.storage.registry import Stores
-from shardscope.stream import ranges
+from shardscope.stream import encodings, ranges
 from shardscope.stream.buffers import new_buffer
+from shardscope.stream.listing import Listing
 from shardscope.stream.operation import Cancellation, Operation, Policy
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options, ReadAhead, Retry, watchdog_from
@@ -26,8 +26,6 @@ from shardscope_telemetry.emit import stages
 
 T = TypeVar("T")
 Errors = tuple[type[Exception], ...]
-
-_SETTINGS_IN_ENVIRONMENT = ("AWS_", "RETRYING_STREAM_", "REQUESTS_CA_", "HTTP", "NO_PROXY")
 
 
 def _setting(name: str, value: T | None, kind: type[T]) -> T:
@@ -63,9 +61,11 @@ class Client:
 
     def with_retry(self, retry: Retry) -> "Client":
         """The same keys and connections, with another budget."""
-        other = copy.copy(self)
-        other.policy = dataclasses.replace(self.policy, retry=retry)
-        return other
+        return self._with_policy(dataclasses.replace(self.policy, retry=retry))
+
+    def for_any_bytes(self) -> "Client":
+        """The same, for a caller that takes an object's bytes whatever their Content-Encoding."""
+        return self._with_policy(dataclasses.replace(self.policy, any_encoding=True))
 
     def transfer(
         self,
@@ -75,7 +75,8 @@ class Client:
         cancellation: Cancellation | None = None,
     ) -> Transfer:
         """One range on one connection at a time, for the caller to read at its own pace and to close."""
-        return Transfer(self.policy, self._store(info.url), info, start, end, cancellation)
+        store = self._store(info.url)
+        return Transfer(self.policy, store, info, start, end, cancellation, store.namespace)
 
     def read_into(
         self, info: ObjectInfo, start: int, view: memoryview, cancellation: Cancellation | None = None
@@ -121,7 +122,7 @@ class Client:
         with contextlib.closing(transfer), self._timed(url, cancellation):
             while len(whole) <= limit and (count := transfer.readinto(view)):
                 whole += view[:count]
-        return whole
+        return whole if len(whole) > limit else encodings.unpacked(url, whole, transfer.encoding, limit)
 
     def stat(self, url: str, cancellation: Cancellation | None = None) -> ObjectInfo:
         return self._run("head", url, cancellation, lambda attempt: self._store(url).head(url, attempt))
@@ -138,14 +139,11 @@ class Client:
 
     def list(self, prefix: str, cancellation: Cancellation | None = None) -> list[ObjectInfo]:
         """Every object whose URL starts with `prefix`, at any depth, sorted."""
-        found: dict[str, ObjectInfo] = {}
-        token = None
-        while True:
-            list_page = functools.partial(self._store(prefix).list_page, prefix, token)
-            page, token = self._run("list", prefix, cancellation, list_page)
-            found.update((info.url, info) for info in page)
-            if token is None:
-                return [found[url] for url in sorted(found)]
+        listing = Listing(prefix)
+        while not listing.is_complete:
+            list_page = functools.partial(self._store(prefix).list_page, prefix, listing.token)
+            listing.add(*self._run("list", prefix, cancellation, list_page))
+        return listing.objects()
 
     def put(self, url: str, data: Buffer, cancellation: Cancellation | None = None) -> None:
         """Store an object of at most 5 GB, whole or not at all."""
@@ -160,6 +158,11 @@ class Client:
 
     def close_idle(self) -> None:
         self._stores.close_idle()
+
+    def _with_policy(self, policy: Policy) -> "Client":
+        other = copy.copy(self)
+        other.policy = policy
+        return other
 
     def _store(self, url: str) -> Store:
         return self._stores.for_url(url)
@@ -177,7 +180,7 @@ class Client:
         call: Callable[[Attempt], T],
         expected: Errors = (),
     ) -> T:
-        operation = Operation(self.policy, name, url, cancellation)
+        operation = Operation(self.policy, name, url, cancellation, namespace=self.namespace(url))
         operation.expected_errors = expected
         with self._timed(url, cancellation):
             return operation.run(call)
@@ -188,22 +191,9 @@ _shared: dict[Hashable, Client] = {}
 
 def shared_client(options: Options) -> Client:
     """One client for all callers with the same settings, so that they share keys and connections."""
-    environment = [
-        item for item in os.environ.items() if item[0].upper().startswith(_SETTINGS_IN_ENVIRONMENT)
-    ]
-    key = (*sorted((name, _hashable(value)) for name, value in options.items()), *environment)
+    key = sharing.key(options)
     client = _shared.pop(key, None) or Client(options)
     _shared[key] = client
     for oldest in list(_shared)[:-8]:
         _shared.pop(oldest, None)
     return client
-
-
-def _hashable(value: object) -> Hashable:
-    if isinstance(value, Mapping):
-        return repr(value)
-    try:
-        hash(value)
-    except TypeError:
-        return id(value)  # the client keeps it alive, so the id stays its own
-    return value

@@ -120,7 +120,7 @@ class _ObjectFile(io.BufferedIOBase):
 @functools.lru_cache(maxsize=32)
 def _policy_for(endpoint: str, retries: int, watchdog: Watchdog) -> Policy:
     """Shared between streams, so that the watchdog can judge each by those before it."""
-    return Policy(Retry(attempts=retries), watchdog)
+    return Policy(Retry(attempts=retries), watchdog, any_encoding=True)
 
 
 class RetryingStream(_ObjectFile):
@@ -141,18 +141,18 @@ class RetryingStream(_ObjectFile):
         super().__init__()
         self.client, self.bucket, self.key = client, bucket, key
         self.retries = checks.whole_number("retries", retries, 1)
-        endpoint = str(getattr(getattr(client, "meta", None), "endpoint_url", ""))
-        self._policy = _policy_for(endpoint, retries, watchdog_from(watchdog))
+        self._endpoint = str(getattr(getattr(client, "meta", None), "endpoint_url", ""))
+        self._policy = _policy_for(self._endpoint, retries, watchdog_from(watchdog))
         self._store = CallerClientStore(client)
         url = f"s3://{bucket}/{key}"
         with stages.waiting_for_storage(url, ""):
-            self._info = Operation(self._policy, "head", url, None).run(
+            self._info = Operation(self._policy, "head", url, None, namespace=self._endpoint).run(
                 functools.partial(self._store.head, url)
             )
         self.content_size = self._info.size
 
     def _chunks_from(self, start: int) -> Iterator[memoryview]:
-        return chunks_of(Transfer(self._policy, self._store, self._info, start), "")
+        return chunks_of(Transfer(self._policy, self._store, self._info, start, namespace=self._endpoint), "")
 
 
 class _ReadAheadFile(_ObjectFile):
@@ -188,4 +188,4 @@ def open(url: urls.Location, mode: str = "rb", **options: Unpack[Options]) -> io
     """A seekable binary file over an S3 object, URL or path, with retries, the watchdog and read-ahead."""
     if mode != "rb":
         raise ConfigurationError(f"shardscope.open only reads bytes: use mode 'rb', not {mode!r}.")
-    return _ReadAheadFile(shared_client(options), urls.normalize(url))
+    return _ReadAheadFile(shared_client(options).for_any_bytes(), urls.normalize(url))

@@ -9,18 +9,24 @@ from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
 
 from shardscope.chance import chance
-from shardscope.errors import ShardscopeError, UnavailableError
-from shardscope.storage import failures, urls
-from shardscope.storage.base import Attempt, TransientError
+from shardscope.errors import CorruptDataError, ShardscopeError, UnavailableError
+from shardscope.storage import addresses, failures, urls
+from shardscope.storage.base import Address, Attempt, DamagedReplyError, ThrottledError, TransientError
 from shardscope.storage.transport import CONNECT_SECONDS
 from shardscope.stream import rules
 from shardscope.stream.settings import Retry, Watchdog
 from shardscope.stream.watchdog import Pace, Watch, patrol
 from shardscope_telemetry import catalogue, identity
 from shardscope_telemetry.emit import events
+from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")
+
+_MAX_DAMAGED_REPLIES = 3
+
+# Until when each store has asked this process to send nothing, by namespace and origin.
+_paused_until: PerProcess[dict[tuple[str | None, str], float]] = PerProcess(dict)
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,12 @@ class Policy:
     retry: Retry
     watchdog: Watchdog
     dataset: str = ""
+    any_encoding: bool = False  # the reader takes compressed bytes under any name: see `encodings`
     # The stores that have ever answered. Workers inherit it, and so ride out an outage at their start.
     reached: set[str] = field(default_factory=set)
     paces: defaultdict[str, Pace] = field(default_factory=lambda: defaultdict(Pace))
+    # For the few objects that a store may unpack on the way: whether their known size is the packed one.
+    sized_packed: dict[str, bool] = field(default_factory=dict)
 
 
 class CancelledError(ShardscopeError):
@@ -69,24 +78,32 @@ class Operation:
     """One thing asked of a store, over however many attempts."""
 
     def __init__(
-        self, policy: Policy, name: str, url: str, cancellation: Cancellation | None, offset: int = 0
+        self,
+        policy: Policy,
+        name: str,
+        url: str,
+        cancellation: Cancellation | None,
+        offset: int = 0,
+        namespace: str | None = None,
     ) -> None:
         self.url = url
         self.offset = offset
         self.expected_errors: tuple[type[Exception], ...] = ()  # answers to a probe, which alert no one
         self.attempt: Attempt | None = None
         self.replaced_at_rate: float | None = None  # set while on a connection that replaced a slow one
-        self._policy = policy
+        self.policy = policy
         self._name = name
         self._origin = urls.origin(url)
+        self._server = (namespace, self._origin)
+        self._failed_address: Address | None = None
         self.pace = policy.paces[self._origin]
         self._cancellation = cancellation or Cancellation()
         self._cancellation.listeners.add(self._abort)
         self._watch: Watch | None = None
-        self._attempts = self._failures = self._stalls = 0
+        self._attempts = self._failures = self._stalls = self._damaged_replies = 0
         self._failing_since: float | None = None
         self._offset_at_attempt = offset
-        self._finished = False
+        self.finished = False
         self._pid = os.getpid()
         if name == "get":
             link = events.epoch_of(policy.dataset)
@@ -112,24 +129,28 @@ class Operation:
 
     def begin(self) -> Attempt:
         self._cancellation.sleep(0)
-        timeout = self._policy.retry.timeout_seconds
-        if self._origin not in self._policy.reached:
-            timeout = min(timeout, max(self._policy.retry.first_contact_seconds * 2 / 3, CONNECT_SECONDS))
+        self._wait_out_pause()
+        timeout = self.policy.retry.timeout_seconds
+        if self._origin not in self.policy.reached:
+            timeout = min(timeout, max(self.policy.retry.first_contact_seconds * 2 / 3, CONNECT_SECONDS))
         attempt = self.attempt = Attempt(timeout, self._cancellation.is_set)
         self._cancellation.sleep(0)  # cancelled just now, before there was an attempt to abort
+        attempt.is_retry, attempt.avoid = self._attempts > 0, self._failed_address
         self._attempts += 1
         self._offset_at_attempt = self.offset
-        events.add(catalogue.ATTEMPTS, dataset=self._policy.dataset, operation=self._name)
+        events.add(catalogue.ATTEMPTS, dataset=self.policy.dataset, operation=self._name)
         # A listing or an upload may rightly be silent for long, so those are left to the timeout.
-        if self._policy.watchdog.enabled and self._origin and self._name in ("get", "head"):
-            self._watch = Watch(attempt, self._policy.watchdog, self.pace, self._stalls)
+        if self.policy.watchdog.enabled and self._origin and self._name in ("get", "head"):
+            self._watch = Watch(attempt, self.policy.watchdog, self.pace, self._stalls)
             patrol.get().add(self._watch)
         return attempt
 
     def recover(self, error: Exception) -> None:
         """Record a failed attempt and wait until the next may begin, or raise the final error."""
         attempt, rate = self.attempt, self._watch.rate_seen if self._watch else 0.0
-        self._end_attempt()
+        self.end_attempt()
+        if attempt is None and not self._cancellation.is_set():
+            self._fail(error)  # `begin` refused to wait
         if self._cancellation.is_set() or attempt is None:
             self.finish("cancelled")
             raise CancelledError("The read was cancelled.") from None
@@ -138,6 +159,12 @@ class Operation:
             failure = TransientError("timeout", f"the connection was {attempt.aborted}")
         if not isinstance(failure, TransientError):
             self._fail(failure)
+        if isinstance(failure, DamagedReplyError):
+            self._count_damage(failure)
+        pause = self._start_pause(failure) if isinstance(failure, ThrottledError) else 0.0
+        if attempt.address and not pause and failure.reason != "auth":
+            self._failed_address = attempt.address
+            addresses.report_failure(attempt.address)
 
         now = time.monotonic()
         if self.offset > self._offset_at_attempt:
@@ -145,12 +172,12 @@ class Operation:
         else:
             self._failures += 1
             self._failing_since = self._failing_since or now
-        retry, reached = self._policy.retry, self._origin in self._policy.reached
+        retry, reached = self.policy.retry, self._origin in self.policy.reached
         if rules.exhausted(retry, self._failures, now - self._failing_since, reached):
             advice = "" if reached else " The store never answered: check the endpoint and the network."
             self._fail(UnavailableError(f"Gave up on {public_url(self.url)}. Last cause: {failure}.{advice}"))
 
-        where = {"dataset": self._policy.dataset, "url": self.url, "offset": self.offset}
+        where = {"dataset": self.policy.dataset, "url": self.url, "offset": self.offset}
         if attempt.aborted:
             self._stalls += attempt.aborted == "stalled" and not attempt.received
             self.replaced_at_rate = rate if attempt.aborted == "slow" else None
@@ -158,31 +185,66 @@ class Operation:
                 reason=attempt.aborted, rate=round(rate)
             )
             return
-        seconds = rules.backoff(retry, self._failures, chance())
+        seconds = max(rules.backoff(retry, self._failures, chance()), pause)
         events.Span(catalogue.RETRY, self._span, None, **where).end(
             reason=failure.reason, attempt=self._attempts, backoff=round(seconds, 3), cause=str(failure)
         )
         self._cancellation.sleep(seconds)
 
     def finish(self, outcome: str, error: Exception | None = None) -> None:
-        if self._finished or self._pid != os.getpid():  # a forked copy must leave the parent's read alone
+        if self.finished or self._pid != os.getpid():  # a forked copy must leave the parent's read alone
             return
-        self._finished = True
-        self._end_attempt()
+        self.finished = True
+        self.end_attempt()
         self._cancellation.listeners.discard(self._abort)
-        self._span.end(error, outcome=outcome, attempts=self._attempts, **self._summary())
+        self._span.end(error, outcome=outcome, attempts=self._attempts, **self.summary())
         outcome = "retried" if outcome == "ok" and self._attempts > 1 else outcome
-        events.add(catalogue.OPERATIONS, dataset=self._policy.dataset, operation=self._name, outcome=outcome)
+        events.add(catalogue.OPERATIONS, dataset=self.policy.dataset, operation=self._name, outcome=outcome)
 
-    def _summary(self) -> dict[str, int]:
+    def summary(self) -> dict[str, int]:
+        """What a subclass adds to the span."""
         return {}
 
-    def _end_attempt(self) -> None:
+    def end_attempt(self) -> None:
         if self._watch:
             patrol.get().remove(self._watch)
         if self.attempt and self.attempt.answered:
-            self._policy.reached.add(self._origin)
+            self.policy.reached.add(self._origin)
         self.attempt = self._watch = None
+
+    def _count_damage(self, failure: DamagedReplyError) -> None:
+        self._damaged_replies += 1
+        if self._damaged_replies >= _MAX_DAMAGED_REPLIES:
+            self._fail(
+                CorruptDataError(
+                    f"The store's reply for {public_url(self.url)} is damaged: {failure}. "
+                    "Check the endpoint, and any proxy on the way."
+                )
+            )
+
+    def _start_pause(self, failure: ThrottledError) -> float:
+        """Hold back all of this process's requests to the store. Returns for how long."""
+        if failure.seconds > self.policy.retry.outage_seconds:
+            if not failure.estimate:
+                self._fail(self._pause_too_long(failure.seconds))
+            return 0.0
+        pauses = _paused_until.get()
+        pauses[self._server] = max(pauses.get(self._server, 0.0), time.monotonic() + failure.seconds)
+        return failure.seconds
+
+    def _wait_out_pause(self) -> None:
+        pauses = _paused_until.get()
+        while pauses and (left := pauses.get(self._server, 0.0) - time.monotonic()) > 0:
+            if left > self.policy.retry.outage_seconds:
+                raise self._pause_too_long(left)
+            self._cancellation.sleep(left)
+
+    def _pause_too_long(self, seconds: float) -> UnavailableError:
+        return UnavailableError(
+            f"The store is throttling requests for {public_url(self.url)}, and asks for a wait of "
+            f"{seconds:.0f} s. That is more than Retry.outage_seconds={self.policy.retry.outage_seconds:g}: "
+            "raise it, or try later."
+        )
 
     def _abort(self) -> None:
         if attempt := self.attempt:

@@ -3,7 +3,8 @@
 import time
 
 from shardscope.storage import failures
-from shardscope.storage.base import Attempt, Body, ObjectInfo, Readable, TransientError
+from shardscope.storage.base import Attempt, Body, ObjectInfo, Readable, Response, TransientError
+from shardscope.stream import encodings
 from shardscope.stream.operation import Cancellation, Operation, Policy
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events
@@ -24,10 +25,13 @@ class Transfer(Operation):
         start: int = 0,
         end: int | None = None,
         cancellation: Cancellation | None = None,
+        namespace: str | None = None,
     ) -> None:
-        super().__init__(policy, "get", info.url, cancellation, start)
+        super().__init__(policy, "get", info.url, cancellation, start, namespace)
         self.info = info
+        self.encoding: str | None = None  # of the bytes, once the store has answered
         self._store = store
+        self._length_unstated = False
         self._start = start
         self._asked_end = end
         self._body: Body | None = None
@@ -42,7 +46,7 @@ class Transfer(Operation):
 
     def readinto(self, view: memoryview) -> int:
         """Fill the view, unless the range ends first."""
-        if self._finished and not self._complete():
+        if self.finished and not self._complete():
             raise ValueError("This transfer has failed or was closed.")  # never to be taken for its end
         first, began = self.offset, time.monotonic()
         try:
@@ -61,8 +65,8 @@ class Transfer(Operation):
 
     def close(self) -> None:
         count = self.offset - self._start
-        if not self._finished and count >= _TELLING_BYTES and self._busy_seconds:
-            events.add(catalogue.STREAM_THROUGHPUT, count / self._busy_seconds, dataset=self._policy.dataset)
+        if not self.finished and count >= _TELLING_BYTES and self._busy_seconds:
+            events.add(catalogue.STREAM_THROUGHPUT, count / self._busy_seconds, dataset=self.policy.dataset)
         self.finish("ok" if self._complete() else "cancelled")
 
     def _complete(self) -> bool:
@@ -71,12 +75,15 @@ class Transfer(Operation):
 
     def _connect(self) -> tuple[Attempt, Body]:
         attempt, known = self.begin(), self.info
-        response = self._store.get(self.url, self.offset, self._asked_end, known.version, attempt)
-        self._body = response.body
+        response = self._open(attempt)
         latency = time.monotonic() - attempt.sent_at
         self.pace.latencies.append(latency)
-        events.add(catalogue.FIRST_BYTE, latency, dataset=self._policy.dataset)
+        events.add(catalogue.FIRST_BYTE, latency, dataset=self.policy.dataset)
 
+        self.encoding = response.encoding
+        self._length_unstated = response.size is None and not response.ranged
+        if response.encoding and not self.policy.any_encoding:
+            encodings.check(known, response)
         for before, now in ((known.version, response.version), (known.size, response.size)):
             if before is not None and now is not None and before != now:
                 raise failures.changed(self.url)
@@ -93,13 +100,34 @@ class Transfer(Operation):
             count = response.body.readinto(scratch[:unwanted])
             if not count:
                 raise TransientError("truncated", "the body ended before the range began")
-            events.add(catalogue.READ_BYTES, count, dataset=self._policy.dataset, source="store")
+            events.add(catalogue.READ_BYTES, count, dataset=self.policy.dataset, source="store")
             attempt.received += count
             unwanted -= count
         attempt.waiting = False
         self._reported = (self.offset, time.monotonic())
         self._count_at = self._reported[1] + _COUNT_SECONDS
         return attempt, response.body
+
+    def _open(self, attempt: Attempt) -> Response:
+        """Ask for the form of the object whose size is known.
+
+        GCS unpacks an object with Content-Encoding: gzip unless the request accepts gzip, yet lists its
+        packed size. We cannot always accept gzip, since other servers would then pack on the way.
+        """
+        size, packed = self.info.size, self.policy.sized_packed.get(self.url)
+        response = self._request(attempt, accepts_gzip=bool(packed) and size is not None)
+        if packed is not None or response.ranged or response.encoding or size in (None, response.size):
+            return response
+        response = self._request(attempt, accepts_gzip=True)
+        packed = self.policy.sized_packed[self.url] = bool(response.encoding) and response.size == size
+        return response if packed or not response.encoding else self._request(attempt, accepts_gzip=False)
+
+    def _request(self, attempt: Attempt, accepts_gzip: bool) -> Response:
+        self._close_body()
+        attempt.accepts_gzip = accepts_gzip
+        response = self._store.get(self.url, self.offset, self._asked_end, self.info.version, attempt)
+        self._body = response.body
+        return response
 
     def _receive(self, view: memoryview) -> None:
         attempt, body = (self.attempt, self._body) if self.attempt and self._body else self._connect()
@@ -113,12 +141,19 @@ class Transfer(Operation):
                 if self.info.size is not None or attempt.aborted:
                     raise TransientError("truncated", "the body ended early")
                 self.info = self.info._replace(size=self.offset)  # it was not known until now
+                self._length_unstated = False
                 break
             attempt.received += count
             self.offset += count
             view = view[count:]
             if time.monotonic() >= self._count_at:  # a slow store takes long to fill a view
                 self._count()
+        if (
+            self._length_unstated
+            and self.offset == self.info.size
+            and body.readinto(memoryview(bytearray(1)))
+        ):
+            raise encodings.longer_than_listed(self.info)
         attempt.waiting = False
         if self.offset - self._reported[0] >= _REPORT_BYTES or time.monotonic() - self._reported[1] >= 1:
             self._report()
@@ -127,7 +162,7 @@ class Transfer(Operation):
         count, self._counted = self.offset - self._counted, self.offset
         self._count_at = time.monotonic() + _COUNT_SECONDS
         if count:
-            events.add(catalogue.READ_BYTES, count, dataset=self._policy.dataset, source="store")
+            events.add(catalogue.READ_BYTES, count, dataset=self.policy.dataset, source="store")
 
     def _report(self) -> None:
         self._count()
@@ -145,12 +180,15 @@ class Transfer(Operation):
                 self.pace.judge_reconnect(self.replaced_at_rate, rate)
                 self.replaced_at_rate = None
 
-    def _summary(self) -> dict[str, int]:
+    def summary(self) -> dict[str, int]:
         return {"bytes": self.offset - self._start}
 
-    def _end_attempt(self) -> None:
+    def end_attempt(self) -> None:
         self._report()
+        self._close_body()
+        super().end_attempt()
+
+    def _close_body(self) -> None:
         if self._body:
             self._body.close()
             self._body = None
-        super()._end_attempt()

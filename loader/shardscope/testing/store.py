@@ -19,6 +19,7 @@ from shardscope.errors import ConfigurationError, NotFoundError, UnavailableErro
 from shardscope.testing.faults import SCRIPTED_FAULTS, Faults
 from shardscope.testing.folder import Folder
 from shardscope.testing.records import Counts, LoggedRequest
+from shardscope_telemetry import redact
 
 if TYPE_CHECKING:
     from shardscope.credentials import Credentials
@@ -71,8 +72,9 @@ class FaultStore:
             "tls": tls and [os.fspath(path) for path in tls],
             "owner": os.getpid(),
         }
+        script, packages = Path(__file__).with_name("launch.py"), Path(redact.__file__).parents[1]
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", Path(__file__).with_name("launch.py"), json.dumps(settings)],
+            [sys.executable, "-I", "-S", script, json.dumps(settings), packages],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the owner, which may still want the counts

@@ -1,0 +1,92 @@
+"""The body of an HTTP answer, and where in its object it lies."""
+
+import contextlib
+import http.client
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardscope.storage.base import Attempt, Body, Response, TransientError
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
+# Content-Encoding also holds words that mean no compression, such as aws-chunked or utf-8.
+_COMPRESSION = re.compile(r"\b(gzip|zstd|br|deflate)\b")
+
+
+class SocketBody:
+    """A body read below urllib3, whose `readinto` copies, and loses what came before a failure.
+
+    That takes urllib3's private `_fp`, the response of `http.client` that it wraps.
+    """
+
+    def __init__(self, answer: Any, attempt: Attempt) -> None:
+        self._answer = answer
+        self._attempt = attempt
+        self._http: http.client.HTTPResponse = answer._fp
+        self._whole = self._http.length == 0
+
+    def readinto(self, view: memoryview, /) -> int:
+        http_body = self._http
+        left = http_body.length
+        if left is None:  # chunked, or ended by closing
+            data = http_body.read1(len(view))
+            view[: len(data)] = data
+            self._whole = not data
+            return len(data)
+        if not left:
+            return 0
+        count = http_body.fp.readinto1(view if len(view) <= left else view[:left])
+        if not count:
+            raise TransientError(
+                "truncated", f"the connection closed {left} bytes before the end of the body"
+            )
+        http_body.length = left - count
+        self._whole = count == left
+        return count
+
+    def close(self) -> None:
+        self._attempt.on_abort(None)
+        if self._whole and not self._attempt.aborted:
+            self._http.close()
+        else:
+            self._answer.close()
+        self._answer.release_conn()
+
+
+def read_all(answer: Any, attempt: Attempt, limit: int = 64 << 20) -> bytes:
+    """A small body, such as an error or a page of a listing."""
+    whole, view = bytearray(), memoryview(bytearray(1 << 16))
+    with contextlib.closing(SocketBody(answer, attempt)) as body:
+        while len(whole) < limit and (count := body.readinto(view)):
+            whole += view[:count]
+    return bytes(whole)
+
+
+def range_header(start: int, end: int | None) -> str | None:
+    return None if start == 0 and end is None else f"bytes={start}-{'' if end is None else end - 1}"
+
+
+def located(
+    body: Body, content_range: object, length: object, version: str | None, encoding: object
+) -> Response:
+    """Where a body lies in its object, by its headers. Without Content-Range, it is all of it."""
+    compression = _COMPRESSION.search(encoding.lower()) if isinstance(encoding, str) else None
+    name = compression[0] if compression else None
+    match = _CONTENT_RANGE.match(content_range) if isinstance(content_range, str) else None
+    if match:
+        return Response(body, int(match[1]), None if match[2] == "*" else int(match[2]), version, True, name)
+    return Response(body, 0, int(str(length)) if str(length).isdecimal() else None, version, False, name)
+
+
+def streamed(answer: Any, attempt: Attempt, version: str | None) -> Response:
+    header = answer.headers.get
+    body = SocketBody(answer, attempt)
+    return located(
+        body, header("Content-Range"), header("Content-Length"), version, header("Content-Encoding")
+    )
+
+
+def etag(reply: Mapping[str, Any]) -> str | None:
+    """Without the mark of a weak one, which a store adds when it packs or unpacks an object on the way."""
+    found = reply.get("ETag")
+    return found.removeprefix("W/").strip('"') or None if isinstance(found, str) else None

@@ -1,0 +1,154 @@
+"""GETs that follow redirects, keep the user's headers from strangers, and remember where a URL led.
+
+A hub counts the requests that it redirects, and allows few, so each range must not cost one.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from urllib.parse import urljoin
+
+import urllib3
+from urllib3.util import Url, parse_url
+
+from shardscope.errors import ConfigurationError
+from shardscope.storage import logins
+from shardscope.storage.base import Attempt, TransientError
+from shardscope.storage.bodies import read_all
+from shardscope.storage.transport import Transport
+from shardscope_telemetry.process import PerProcess
+from shardscope_telemetry.redact import public_url
+
+Answer = urllib3.BaseHTTPResponse
+
+_MAX_REDIRECTS = 8
+_MAX_TARGETS = 4096
+_POLL_SECONDS = 0.05
+_PORTS = {"http": 80, "https": 443}
+
+
+class Redirects:
+    def __init__(self, transport: Transport, headers: Mapping[str, str]) -> None:
+        self._transport = transport
+        self._headers = headers
+        self._targets: dict[str, str] = {}
+        self._redirecting_hosts: set[str] = set()
+        # A hub may sign the Range into its target. These hosts gave one that was later refused.
+        self._hosts_to_ask_without_range: set[str] = set()
+        self._locks: PerProcess[weakref.WeakValueDictionary[str, threading.Semaphore]] = PerProcess(
+            weakref.WeakValueDictionary
+        )
+
+    def get(self, url: str, wanted: str | None, attempt: Attempt, reuse: bool) -> Answer:
+        """The first answer that is no redirect. `wanted` is the Range.
+
+        A first read must not `reuse` an earlier target: a URL such as /latest may lead elsewhere by now.
+        """
+        host = url.split("/", 3)[2]
+        if attempt.is_retry:
+            self._targets.pop(url, None)
+        if not reuse or host not in self._redirecting_hosts:
+            return self._resolve(url, host, wanted, attempt)
+        tried = self._targets.get(url)
+        if tried and (answer := self._get_target(url, host, tried, wanted, attempt)):
+            return answer
+        with self._one_at_a_time(url, attempt):
+            target = self._targets.get(url)
+            if target is None or target is tried:
+                return self._resolve(url, host, wanted, attempt)
+        answer = self._get_target(url, host, target, wanted, attempt)
+        return answer or self._resolve(url, host, wanted, attempt)
+
+    def _get_target(
+        self, url: str, host: str, target: str, wanted: str | None, attempt: Attempt
+    ) -> Answer | None:
+        """None if the target is refused, as it is once its signature has expired."""
+        answer, _ = self._follow(url, target, wanted, wanted, attempt)
+        if answer.status < 400 or answer.status >= 500 or answer.status == 429:
+            return answer
+        _discard(answer, attempt)
+        self._hosts_to_ask_without_range.add(host)
+        return None
+
+    def _resolve(self, url: str, host: str, wanted: str | None, attempt: Attempt) -> Answer:
+        first_wanted = None if host in self._hosts_to_ask_without_range else wanted
+        answer, target = self._follow(url, url, first_wanted, wanted, attempt)
+        if answer.status >= 300:
+            self._targets.pop(url, None)
+            return answer
+        if target:
+            self._redirecting_hosts.add(host)
+        if host in self._redirecting_hosts:
+            self._targets[url] = target or url
+            if len(self._targets) > _MAX_TARGETS:
+                self._targets.pop(next(iter(self._targets.copy())), None)
+        if target or first_wanted == wanted:
+            return answer
+        _discard(answer, attempt)  # no redirect after all, so this is the whole object
+        return self._follow(url, url, wanted, wanted, attempt)[0]
+
+    def _follow(
+        self, url: str, start: str, first_wanted: str | None, wanted: str | None, attempt: Attempt
+    ) -> tuple[Answer, str | None]:
+        """The last answer on the way from `start`, and where it came from if there was a redirect."""
+        place = start
+        for redirects in range(_MAX_REDIRECTS + 1):
+            answer = self._request(url, place, wanted if redirects else first_wanted, attempt)
+            location = answer.get_redirect_location()
+            if not location:
+                return answer, place if redirects else None
+            _discard(answer, attempt)
+            place = _destination(url, place, location)
+        raise ConfigurationError(
+            f"{public_url(url)} has too many redirects. Check the URL, and any login it needs."
+        )
+
+    def _request(self, url: str, place: str, wanted: str | None, attempt: Attempt) -> Answer:
+        parts = parse_url(logins.removed(place))
+        is_trusted = place is url or _is_same_origin(parse_url(logins.removed(url)), parts)
+        headers = dict(self._headers) if is_trusted else {}
+        login = "@" in place and logins.user_and_password(place)
+        if login := login or (is_trusted and "@" in url and logins.user_and_password(url)):
+            headers |= urllib3.make_headers(basic_auth=login)
+        if wanted:
+            headers["Range"] = wanted
+        return self._transport.request(
+            "GET", f"{parts.scheme}://{parts.netloc}{parts.request_uri}", headers, attempt
+        )
+
+    @contextlib.contextmanager
+    def _one_at_a_time(self, url: str, attempt: Attempt) -> Iterator[None]:
+        """Lets the ranges of an object that start together wait for the first to find its target."""
+        lock = self._locks.get().setdefault(url, threading.Semaphore())
+        attempt.waiting = False
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            if attempt.aborted:
+                raise TransientError("timeout", "no answer")
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _is_same_origin(first: Url, second: Url) -> bool:
+    """Also true of a move from http to https on the usual ports, which only makes the way safer."""
+    before, after = ((each.scheme, each.port or _PORTS[each.scheme or ""]) for each in (first, second))
+    return first.host == second.host and (
+        before == after or (before, after) == (("http", 80), ("https", 443))
+    )
+
+
+def _destination(url: str, place: str, location: str) -> str:
+    with contextlib.suppress(ValueError):
+        destination = urljoin(logins.removed(place), location)
+        parts = parse_url(destination)
+        if parts.scheme in _PORTS and parts.host:
+            return destination
+    raise ConfigurationError(
+        f"{public_url(url)} redirects to something that is no http(s):// URL. Check the server."
+    )
+
+
+def _discard(answer: Answer, attempt: Attempt) -> None:
+    read_all(answer, attempt, limit=1 << 16)

@@ -1,0 +1,56 @@
+"""Objects that are stored compressed, and say so only in their Content-Encoding.
+
+A listing gives the size of the stored bytes, and only those can be read in ranges, so we fetch those.
+The readers of tar and JSON lines recognize gzip and zstd, and unpack them. Other readers must never get them.
+"""
+
+import zlib
+
+from shardscope.errors import ConfigurationError, CorruptDataError
+from shardscope.storage import urls
+from shardscope.storage.base import ObjectInfo, Response
+from shardscope_telemetry.redact import public_url
+
+_READ_BY_POSITION = (".parquet", ".parq", ".pq", ".bin", ".npy", ".idx", ".mds", ".arrow")
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_DOCUMENT_BYTES = 1 << 30
+_STORE_IT_PLAIN = "Upload it again uncompressed and without that header, as by gsutil cp without -z or -Z."
+
+
+def check(known: ObjectInfo, response: Response) -> None:
+    """Refuse a compressed body that its reader would take for the data itself."""
+    served = f"{public_url(known.url)} is served with Content-Encoding: {response.encoding}"
+    if response.encoding not in ("gzip", "zstd") or urls.base_name(known.url).lower().endswith(
+        _READ_BY_POSITION
+    ):
+        raise ConfigurationError(f"{served}, and cannot be read in that form. {_STORE_IT_PLAIN}")
+    if known.size not in (None, response.size):
+        raise ConfigurationError(
+            f"{served}, and so not as the {known.size:,} bytes that were listed or indexed. "
+            f"{_STORE_IT_PLAIN} Or run `shardscope index` on it where it is now."
+        )
+
+
+def longer_than_listed(info: ObjectInfo) -> ConfigurationError:
+    return ConfigurationError(
+        f"{public_url(info.url)} goes on past the {info.size:,} bytes that were listed or indexed. "
+        "Unless it was replaced, the store unpacks it on the way because of its Content-Encoding. "
+        f"{_STORE_IT_PLAIN}"
+    )
+
+
+def unpacked(url: str, data: bytearray, encoding: str | None, limit: float) -> bytearray:
+    """A whole document, such as a manifest, as it was written; or more than `limit` bytes of it."""
+    if encoding != "gzip" or not data.startswith(_GZIP_MAGIC):
+        return data
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        whole = unpacker.decompress(data, int(min(limit, _MAX_DOCUMENT_BYTES)) + 1)
+        if unpacker.eof or len(whole) > limit:
+            return bytearray(whole)
+        reason = "it is cut short, or holds over 1 GiB"
+    except zlib.error as error:
+        reason = str(error)
+    raise CorruptDataError(
+        f"{public_url(url)} has Content-Encoding: gzip, but cannot be unpacked: {reason}. {_STORE_IT_PLAIN}"
+    )
