@@ -34,7 +34,7 @@ class Held(NamedTuple):
 
 
 @dataclass
-class Estate:
+class InheritedState:
     """What a child process inherits. `held` is replaced whole, so a fork never sees half a change."""
 
     provider: Provider
@@ -43,10 +43,10 @@ class Estate:
 
 
 class Keeper:
-    def __init__(self, estate: Estate) -> None:
-        self._estate = estate
-        held = estate.held
-        self._schedule = Schedule(estate.settings, chance, held.term if held else None)
+    def __init__(self, state: InheritedState) -> None:
+        self._state = state
+        held = state.held
+        self._schedule = Schedule(state.settings, chance, held.term if held else None)
         self._files = held.issued.files if held else Files()
         self._changed = threading.Condition()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a finalizer
@@ -92,6 +92,9 @@ class Keeper:
             return str(self._error(failure, time.time()))
         return None
 
+    def is_stranded(self) -> bool:
+        return self._schedule.failure is not None and self._usable() is None
+
     def rejected(self, keys: Credentials, expired: bool) -> bool:
         with self._changed:
             if not self._holds(keys):
@@ -127,15 +130,15 @@ class Keeper:
             return min(self._schedule.attempt_at - time.time(), _NAP_SECONDS) if self._running else None
 
     def _refresh(self) -> None:
-        estate, schedule = self._estate, self._schedule
+        state, schedule = self._state, self._schedule
         span = events.Span(catalogue.CREDENTIALS_REFRESH)
         started = time.time()
-        answer = attempt(estate.provider, schedule.timeout(), estate.held.issued if estate.held else None)
+        answer = attempt(state.provider, schedule.timeout(), state.held.issued if state.held else None)
         with self._changed:
             now = time.time()
             failure = answer if isinstance(answer, Failure) else self._take(answer, started, now)
             if failure:
-                may_outlive = estate.held is not None and estate.held.issued.may_outlive_expiry
+                may_outlive = state.held is not None and state.held.issued.may_outlive_expiry
                 schedule.allow_overtime(may_outlive and failure.kind == "unavailable")
                 schedule.failed(started, now, failure)
             left = schedule.term.expires - now if schedule.term else math.inf
@@ -151,7 +154,7 @@ class Keeper:
 
     def _take(self, issued: Issued, started: float, now: float) -> Failure | None:
         """Make these the keys in hand, unless they are no good."""
-        held, keys = self._estate.held, issued.keys
+        held, keys = self._state.held, issued.keys
         keys.hide()
         expires = keys.expires_at.timestamp() if keys.expires_at else None
         same_keys = self._holds(keys)
@@ -159,24 +162,24 @@ class Keeper:
             term = FOREVER
         else:
             earlier = held.term if held and same_keys and held.issued.keys.expires_at else None
-            term = term_of(self._estate.settings, now, expires, earlier)
+            term = term_of(self._state.settings, now, expires, earlier)
         if term.usable_until <= now:
             if issued.may_outlive_expiry and not same_keys:
-                term = term._replace(lifetime=self._estate.settings.assumed_lifetime_seconds)
-                held = self._estate.held = Held(issued, term)
+                term = term._replace(lifetime=self._state.settings.assumed_lifetime_seconds)
+                held = self._state.held = Held(issued, term)
                 self._schedule.succeeded(started, now, term, same_keys)
             # An issuer that has worked may only be late with the next keys.
             return Failure(
                 "unavailable" if held else "rejected",
                 f"it gave keys that expired {max(0, now - term.expires):.0f} s ago by this machine's clock",
             )
-        self._estate.held, self._files = Held(issued, term), issued.files
+        self._state.held, self._files = Held(issued, term), issued.files
         self._schedule.succeeded(started, now, term, same_keys)
         return None
 
     def _publish(self) -> None:
         """Let readers, the thread and the gauges know where things stand. Needs the lock."""
-        schedule, held = self._schedule, self._estate.held
+        schedule, held = self._schedule, self._state.held
         usable = held and schedule.refused_at is None
         self._serving = (held.issued.keys, schedule.usable_until) if held and usable else None
         readings = (held.term.expires if held else math.inf, schedule.due, float(bool(schedule.failure)))
@@ -206,12 +209,12 @@ class Keeper:
         return failure if failure and failure.kind == "unavailable" else None
 
     def _holds(self, keys: Credentials) -> bool:
-        held = self._estate.held
+        held = self._state.held
         return held is not None and held.issued.keys.signs_like(keys)
 
     def _provider_name(self) -> str:
-        held = self._estate.held
-        return held.issued.provider if held else self._estate.provider.name
+        held = self._state.held
+        return held.issued.provider if held else self._state.provider.name
 
     def _explain_wait(self, failure: Failure, now: float) -> None:
         schedule = self._schedule
@@ -229,8 +232,8 @@ class Keeper:
         schedule, issuer = self._schedule, self._provider_name()
         if failure.kind == "mistake":
             return ConfigurationError(f"Could not get credentials ({issuer}): {failure.reason}.")
-        state = "unavailable" if failure.kind == "unavailable" else "refusing"
-        story = f"the issuer ({issuer}) has been {state} for {now - schedule.failing_since:.0f} s"
+        condition = "unavailable" if failure.kind == "unavailable" else "refusing"
+        story = f"the issuer ({issuer}) has been {condition} for {now - schedule.failing_since:.0f} s"
         if schedule.term:
             what = "The keys ran out" if schedule.refused_at is None else "The store refused the keys"
             story = f"{what} {now - schedule.usable_until:.0f} s ago, and {story}"

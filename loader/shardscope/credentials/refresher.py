@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardscope.credentials.aws import AwsChain
-from shardscope.credentials.keeper import Estate, Keeper
+from shardscope.credentials.keeper import InheritedState, Keeper
 from shardscope.credentials.keys import Credentials
 from shardscope.credentials.providers import FromCallable
 from shardscope.credentials.settings import Refresh
@@ -29,8 +29,8 @@ class Refresher:
         self._arguments = (source, profile, settings)
         self._fixed = source if isinstance(source, Credentials) else None
         provider = FromCallable(source) if callable(source) else AwsChain(profile)
-        self._estate = Estate(provider, settings or Refresh())
-        self._keeper = PerProcess(functools.partial(Keeper, self._estate))
+        self._state = InheritedState(provider, settings or Refresh())
+        self._keeper = PerProcess(functools.partial(Keeper, self._state))
         if self._fixed:
             self._fixed.hide()
 
@@ -66,6 +66,10 @@ class Refresher:
         """Wait for keys. If their issuer has been unavailable for this long, say so instead."""
         return None if self._fixed else self._keeper.get().outage(seconds)
 
+    def is_stranded(self) -> bool:
+        """Whether there are no usable keys, and the last attempt to get some failed."""
+        return self._fixed is None and self._keeper.get().is_stranded()
+
     def rejected(self, keys: Credentials, expired: bool) -> bool:
         """The store refused `keys`. Returns whether to try again, with what `current()` gives next."""
         return self._fixed is None and self._keeper.get().rejected(keys, expired)
@@ -76,12 +80,12 @@ class Refresher:
             self._keeper.get().accepted(keys)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return *self._arguments, self._estate.held if pickling_for_child() else None
+        return *self._arguments, self._state.held if pickling_for_child() else None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         source, profile, settings, held = state
         Refresher.__init__(self, source, profile=profile, settings=settings)
-        self._estate.held = held
+        self._state.held = held
 
     def __repr__(self) -> str:
-        return f"Refresher({'fixed keys' if self._fixed else self._estate.provider.name})"
+        return f"Refresher({'fixed keys' if self._fixed else self._state.provider.name})"

@@ -42,7 +42,11 @@ _in_use: weakref.WeakValueDictionary[Hashable, Store] = weakref.WeakValueDiction
 def _shared(store: type[Store], options: StoreOptions) -> Store:
     """A thousand datasets with the same settings get one store, and so one set of keys to refresh."""
     key = store, sharing.key({name: options.get(name) for name in store.option_names})
-    return _in_use.get(key) or _in_use.setdefault(key, store(options))
+    found = _in_use.get(key)
+    # A new caller gets a new try at the issuer, and not the failure and the backoff of an earlier one.
+    if found is None or (found.refresher and found.refresher.is_stranded()):
+        found = _in_use[key] = store(options)
+    return found
 
 
 class Stores:
