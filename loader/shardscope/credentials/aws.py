@@ -161,7 +161,7 @@ class _MetadataWatch:
         self._is_there |= status == 200 or not get_environ_proxies(request.url)
         if kind_of_status(status) == "unavailable":
             self._trouble = f"answered {status}"
-        elif status != 401:  # which only follows from not having been given a token
+        elif status != 401:  # a 401 only means that the request for a session token failed before it
             self._trouble = None
         return response
 

@@ -36,7 +36,7 @@ def kind_of_status(status: int) -> Kind:
 
 
 def failure_from(error: BaseException) -> Failure:
-    # What nobody recognises is not waited for at the start, yet gets the grace period later.
+    # An unknown error counts as "rejected": it fails a start at once, but not a job that has good keys.
     kind: Kind = next((known for each in _causes(error) if (known := _kind_of(each))), "rejected")
     reason = str(error) if isinstance(error, ShardscopeError) else f"{type(error).__name__}: {error}"
     reason = printable(" ".join(redact(reason).split()))[:_MAX_REASON].rstrip(".: ")

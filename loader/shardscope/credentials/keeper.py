@@ -168,7 +168,7 @@ class Keeper:
                 term = term._replace(lifetime=self._state.settings.assumed_lifetime_seconds)
                 held = self._state.held = Held(issued, term)
                 self._schedule.succeeded(started, now, term, same_keys)
-            # An issuer that has worked may only be late with the next keys.
+            # Expired keys from an issuer that has worked before count as an outage, and are waited out.
             return Failure(
                 "unavailable" if held else "rejected",
                 f"it gave keys that expired {max(0, now - term.expires):.0f} s ago by this machine's clock",

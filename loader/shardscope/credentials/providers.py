@@ -34,7 +34,7 @@ class Issued(NamedTuple):
     keys: Credentials
     provider: str
     lasting: bool = False  # the keys were written down, not issued: no expiry is assumed for them
-    files: Files = Files()  # a change in these calls for a new look
+    files: Files = Files()  # when one of these changes, the keys are fetched again
     may_outlive_expiry: bool = False  # while their issuer is down, the store may go on accepting them
 
 

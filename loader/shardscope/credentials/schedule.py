@@ -11,7 +11,7 @@ _HOUR = 3600.0
 _MIN_SPACING = 0.2
 _MAX_REFUSALS = 3  # sets of keys in a row that the store never took
 _SAME_KEYS_SECONDS = 30.0  # longer than any pause between two tries of one read
-_VERDICT_SECONDS = 1.0  # threads that come this soon after a final failure share it
+_VERDICT_SECONDS = 1.0  # threads that ask this soon after a final failure get it without a new attempt
 
 
 class Term(NamedTuple):
@@ -37,7 +37,9 @@ def term_of(settings: Refresh, now: float, expires: float | None, earlier: Term 
     lifetime = max(expires - now, earlier.lifetime if earlier else 0)
     usable_until = expires - min(1.0, lifetime / 40)  # a request needs time to arrive
     wait = settings.fraction * (expires - now)
-    if earlier:  # or ever shorter waits would end in a storm
+    if (
+        earlier
+    ):  # the same keys again: without a floor, the waits would shrink to nothing and flood the issuer
         wait = max(wait, _spacing(settings, lifetime))
     return Term(now, lifetime, min(now + wait, usable_until), usable_until, expires)
 
@@ -155,7 +157,8 @@ class Schedule:
     def _adopt(self, term: Term) -> None:
         self.term, self.usable_until = term, term.usable_until
         self.due = term.refresh_by
-        # The last look at repeated keys is not made early, or there would be one more, and one more.
+        # No jitter for a refresh that is due as the keys run out: an early one gets the same keys back,
+        # and schedules yet another.
         wait = term.refresh_by - term.received
         if term.refresh_by < term.usable_until or wait > term.lifetime / 2:
             self.due -= wait * self._settings.jitter * self._draw()

@@ -66,7 +66,7 @@ class Standard:
 
     @property
     def rate(self) -> float | None:
-        # Enough live siblings outvote the past: if all of them are slow now, the line is slow.
+        # With enough other live connections, ignore past rates: if all are slow now, the line is slow.
         crowd = len(self.sibling_rates) >= _ENOUGH_SIBLINGS
         rates = self.sibling_rates if crowd else [*self.recent_rates, *self.sibling_rates]
         return min(median(rates), _FASTEST_STANDARD) if rates else None
@@ -96,7 +96,9 @@ def verdict(watchdog: Watchdog, seen: Sighting, standard: Standard) -> tuple[str
     usual = standard.rate
     latency = median(standard.latencies) if standard.latencies else 0.0
     allowed = watchdog.stall_seconds
-    if usual and standard.unanswered_siblings < _ENOUGH_SIBLINGS - 1:  # or the store is slow for all
+    if (
+        usual and standard.unanswered_siblings < _ENOUGH_SIBLINGS - 1
+    ):  # if more wait too, the whole store is slow
         # A reply that stops while the store serves others is surer to be dead than one that is late.
         sure = seen.ticks and standard.quiet_seconds < seen.silence - _SHORTEST_STALL / 3
         shortest = max(_SHORTEST_STALL, 5 * latency) * (1 if sure else 2)
