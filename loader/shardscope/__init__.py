@@ -17,7 +17,7 @@ from shardscope.observing import observe
 from shardscope_telemetry.stats import stats
 
 if TYPE_CHECKING:
-    from shardscope import leases, objects
+    from shardscope import audio, images, leases, objects, video
     from shardscope.cache import Cache
     from shardscope.credentials import Credentials, LightningConnection, Refresh
     from shardscope.pytorch.dataset import StreamingDataset
@@ -74,8 +74,10 @@ __all__ = [
     "TransformError",
     "UnavailableError",
     "Watchdog",
+    "audio",
     "collect_throughput_stats",
     "diagnose",
+    "images",
     "index",
     "leases",
     "mix",
@@ -83,6 +85,7 @@ __all__ = [
     "observe",
     "open",
     "stats",
+    "video",
     "watch",
 ]
 
@@ -91,7 +94,7 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY:
         globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
         return globals()[name]
-    if name in ("leases", "objects"):
+    if name in ("audio", "images", "leases", "objects", "video"):
         return importlib.import_module(f"shardscope.{name}")
     raise AttributeError(f"module 'shardscope' has no attribute {name!r}")
 

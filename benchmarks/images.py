@@ -1,0 +1,108 @@
+"""CPU time of `shardscope.images.load` beside the usual Pillow code, and how far their pixels differ.
+
+python -m benchmarks.images
+"""
+
+import argparse
+import io
+import itertools
+import random
+import statistics
+import time
+
+import numpy as np
+from PIL import Image
+
+import shardscope
+from shardscope.decoding import geometry
+
+SIZE = 224
+TARGETS = {(500, 375): 1.7, (1280, 960): 2.3}
+QUALITIES = (75, 90)  # undoing the compression is most of our time, so the file's size matters
+BOXES = {"center": geometry.center_box, "random": geometry.random_box}
+MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+def photo(seed, width, height, quality):
+    """A JPEG with what photographs have: detail at every scale, sharp edges and grain."""
+    generator = np.random.default_rng(seed)
+
+    def field(cells):
+        noise = generator.standard_normal((cells * 3 // 4, cells), np.float32)
+        return np.asarray(Image.fromarray(noise).resize((width, height), Image.BICUBIC))
+
+    scales = [cells for cells in (4, 8, 16, 32, 64, 128, 256, 512) if cells < width]
+    light = sum(14 * field(cells) for cells in scales) + 12 * field(width)
+    light += 50 * (field(12) + field(48) / 4 > 0.3)
+    colours = np.dstack([105 + light + 20 * field(8) + 6 * field(64) for _ in range(3)])
+    buffer = io.BytesIO()
+    Image.fromarray(colours.clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=quality)
+    return buffer.getvalue()
+
+
+def pillow_pixels(data, crop):
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    top, left, height, width = BOXES[crop]((image.height, image.width), 1)
+    image = image.crop((left, top, left + width, top + height))
+    return np.asarray(image.resize((SIZE, SIZE), Image.BILINEAR))
+
+
+def pillow_floats(data, crop):
+    return (pillow_pixels(data, crop).astype(np.float32) / 255 - MEAN) / DEVIATION
+
+
+def ours(data, crop):
+    return shardscope.images.load(data, SIZE, crop)
+
+
+def seeded(load, photos, crop, seed):
+    """With one seed, every way takes the same crops."""
+    random.seed(seed)
+    return (load(data, crop) for data in photos)
+
+
+def cpu_milliseconds(load, photos, crop, seed):
+    started = time.process_time()
+    for _ in seeded(load, photos, crop, seed):
+        pass
+    return 1000 * (time.process_time() - started) / len(photos)
+
+
+def row(photos, dimensions, crop, rounds):
+    mine, theirs = (np.int16([*seeded(load, photos, crop, 0)]) for load in (ours, pillow_pixels))
+    difference = abs(mine - theirs)
+    turns = [
+        [cpu_milliseconds(load, photos, crop, seed) for load in (pillow_floats, pillow_pixels, ours)]
+        for seed in range(rounds)
+    ]
+    floats, pixels, our_time = map(statistics.median, zip(*turns, strict=True))
+    ratio, target = floats / our_time, TARGETS[dimensions]
+    return [
+        "{} by {}, {:.0f} KB".format(*dimensions, statistics.mean(map(len, photos)) / 1000),
+        crop,
+        f"{floats:.2f} ms",
+        f"{our_time:.2f} ms",
+        f"{ratio:.2f} ({target}: {'met' if ratio >= target else 'missed'})",
+        f"{pixels / our_time:.2f}",
+        f"{difference.mean():.2f}, {np.percentile(difference, 99):.0f}, {difference.max()}",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=int, default=16, help="of each size (16)")
+    parser.add_argument("--rounds", type=int, default=9, help="in which the ways take turns (9)")
+    arguments = parser.parse_args()
+    if min(arguments.photos, arguments.rounds) < 1:
+        parser.error("--photos and --rounds must be at least 1")
+    head = ["JPEG", "crop", "Pillow", "ours", "times as fast (target)", "if Pillow stops at `uint8`"]
+    head.append("levels of difference: mean, 99th percentile, most")
+    rows = [head, ["---"] * len(head)]
+    for dimensions, quality in itertools.product(TARGETS, QUALITIES):
+        photos = [photo(seed, *dimensions, quality) for seed in range(arguments.photos)]
+        rows += [row(photos, dimensions, crop, arguments.rounds) for crop in BOXES]
+    print("\n".join(f"| {' | '.join(cells)} |" for cells in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Sound for training. Needs the `audio` extra."""
+
+from typing import Any
+
+from shardscope import checks
+from shardscope.decoding import media, waveforms
+
+__all__ = ["load"]
+
+
+def load(data: Any, rate: int, mono: bool = True) -> waveforms.Waveform:
+    """A `float32` waveform of `rate` samples a second: the channels' mean, or else channels by samples.
+
+    `data` is a file's bytes, or Hugging Face's `{"bytes", "path"}`. A damaged or huge file, or one that
+    soundfile does not read, raises `CorruptDataError`.
+    """
+    rate = checks.whole_number("rate", rate, 1)
+    checks.one_of("mono", mono, (False, True))
+    return waveforms.waveform(media.file_bytes(data, "audio"), rate, mono)

@@ -1,0 +1,99 @@
+"""Choosing a crop, and cutting, resizing and turning pixels. Every shape is a height and a width."""
+
+import math
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardscope import checks
+from shardscope.errors import ConfigurationError
+
+Pixels = NDArray[np.uint8]  # height by width by 3
+Shape = tuple[int, int]
+
+MAX_SIDE = 16_384  # of a result
+# The random resized crop of ImageNet training, with torchvision's defaults.
+_AREAS, _LOG_RATIOS, _ATTEMPTS = (0.08, 1.0), (math.log(3 / 4), math.log(4 / 3)), 10
+
+
+class Box(NamedTuple):
+    top: float
+    left: float
+    height: float
+    width: float
+
+    def reduced(self, factor: int) -> "Box":
+        return Box(*(value / factor for value in self))
+
+    def in_whole_pixels(self) -> tuple[int, int, int, int]:
+        """The top, left, bottom and right of all the pixels that it touches."""
+        top, left, height, width = self
+        return int(top), int(left), math.ceil(top + height), math.ceil(left + width)
+
+
+class Orientation(NamedTuple):
+    """The steps, in order, that make stored pixels upright."""
+
+    transpose: bool = False
+    mirror: bool = False  # left to right
+    invert: bool = False  # top to bottom
+
+    def turned(self, shape: Shape) -> Shape:
+        return shape[::-1] if self.transpose else shape
+
+    def stored_box(self, box: Box, upright: Shape) -> Box:
+        top = upright[0] - box.top - box.height if self.invert else box.top
+        left = upright[1] - box.left - box.width if self.mirror else box.left
+        return Box(left, top, box.width, box.height) if self.transpose else box._replace(top=top, left=left)
+
+    def upright(self, pixels: Pixels) -> Pixels:
+        """A contiguous, writable copy."""
+        whole = pixels.view("V3")  # NumPy moves whole pixels faster than their bytes one by one
+        whole = whole.swapaxes(0, 1) if self.transpose else whole
+        return whole[:: -1 if self.invert else 1, :: -1 if self.mirror else 1].copy().view(np.uint8)
+
+
+def shape_of(size: Any) -> Shape:
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ConfigurationError(f"size must be one number, or a height and a width, not {size!r}.")
+    height, width = (checks.whole_number("size", side, 1) for side in sides)
+    if max(height, width) > MAX_SIDE:
+        raise ConfigurationError(f"size must be at most {MAX_SIDE:,} a side, not {size!r}.")
+    return height, width
+
+
+def center_box(shape: Shape, ratio: float) -> Box:
+    """The largest in the middle whose width is `ratio` times its height."""
+    height = max(1, min(shape[0], round(shape[1] / ratio)))
+    width = max(1, min(shape[1], round(shape[0] * ratio)))
+    return Box((shape[0] - height) // 2, (shape[1] - width) // 2, height, width)
+
+
+def random_box(shape: Shape, ratio: float) -> Box:
+    """Of about that ratio. It draws from the global generator, which the loader seeds."""
+    for _ in range(_ATTEMPTS):
+        area = shape[0] * shape[1] * random.uniform(*_AREAS)
+        drawn = ratio * math.exp(random.uniform(*_LOG_RATIOS))
+        height, width = round(math.sqrt(area / drawn)), round(math.sqrt(area * drawn))
+        if 0 < height <= shape[0] and 0 < width <= shape[1]:
+            top, left = random.randint(0, shape[0] - height), random.randint(0, shape[1] - width)
+            return Box(top, left, height, width)
+    return center_box(shape, min(max(shape[1] / shape[0], ratio * 3 / 4), ratio * 4 / 3))
+
+
+def resized(pixels: Pixels, box: Box, shape: Shape, extra: str) -> Pixels:
+    """By Pillow's antialiased bilinear filter, in SIMD and on the calling thread. The result is read-only."""
+    library = checks.optional_module("cykooz_resizer", extra, "Resizing")
+    top, left, bottom, right = box.in_whole_pixels()
+    part, rgb = pixels[top:bottom, left:right], library.PixelType.U8x3
+    result = library.ImageData(shape[1], shape[0], rgb)
+    options = library.ResizeOptions(
+        library.ResizeAlg.convolution(library.FilterType.bilinear),
+        crop_box=library.CropBox(box.left - left, box.top - top, box.width, box.height),
+    )
+    source = library.ImageData(right - left, bottom - top, rgb, np.ascontiguousarray(part).tobytes())
+    library.Resizer().resize(source, result, options)
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(*shape, 3)

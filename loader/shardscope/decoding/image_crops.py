@@ -1,0 +1,137 @@
+"""An encoded image to an upright RGB crop, decoded no finer than the crop needs."""
+
+import io
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardscope import checks
+from shardscope.decoding import geometry, images, media
+from shardscope.decoding.geometry import Box, Orientation, Pixels, Shape
+from shardscope.errors import CorruptDataError
+
+MAX_PIXELS = 175_000_000  # just under what Pillow refuses
+MAX_SCANS = 1000  # of a progressive JPEG. Each is a pass over all pixels, and ten are usual
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_BY_EXIF = {
+    2: Orientation(mirror=True),
+    3: Orientation(mirror=True, invert=True),
+    4: Orientation(invert=True),
+    5: Orientation(transpose=True),
+    6: Orientation(transpose=True, mirror=True),
+    7: Orientation(transpose=True, mirror=True, invert=True),
+    8: Orientation(transpose=True, invert=True),
+}
+_LEAST_REDUCED_SIDE = 16  # below this, several of libjpeg's scales give one shape
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST|progression", re.I)
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
+_TIFF_BITS = 258
+
+
+def crop(data: Any, shape: Shape, choose: Callable[[Shape, float], Box], flip: bool) -> Pixels:
+    is_decoded = isinstance(data, images.pillow().Image)
+    encoded = b"" if is_decoded else media.file_bytes(data, "image")
+    with media.blaming_the_data("image"):
+        picture = data if is_decoded else _opened(encoded)
+        is_jpeg = not is_decoded and picture.format in ("JPEG", "MPO")
+        if not is_jpeg:
+            picture.load()  # first, since Pillow turns a TIFF upright as it loads
+        orientation = _orientation(picture)
+        upright = orientation.turned(picture.size[::-1])
+        box = orientation.stored_box(choose(upright, shape[1] / shape[0]), upright)
+        shape = orientation.turned(shape)
+        if is_jpeg:
+            pixels, box = _jpeg_pixels(encoded, picture, box, _reduction(box, shape))
+        else:
+            pixels, box = _pillow_pixels(picture, box)
+    orientation = orientation._replace(mirror=orientation.mirror != flip)
+    return orientation.upright(geometry.resized(pixels, box, shape, "images"))
+
+
+def _opened(data: bytes) -> Any:
+    """Only the header is read, so that a huge image costs nothing."""
+    pillow = images.pillow()
+    try:
+        picture = pillow.open(io.BytesIO(data), formats=_FORMATS)
+    except pillow.UnidentifiedImageError:
+        raise CorruptDataError(
+            f"The image is damaged, or is none of {', '.join(_FORMATS)} (it starts with {data[:12]!r}). "
+            "For another format, open it with Pillow and pass the result."
+        ) from None
+    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
+        raise CorruptDataError(f"The image is too large: {error}") from None
+    if picture.width * picture.height > MAX_PIXELS:
+        raise CorruptDataError(
+            f"The image is too large: {picture.width} by {picture.height} is over the limit of "
+            f"{MAX_PIXELS:,} pixels."
+        )
+    if picture.info.get("progressive") and data.count(_START_OF_SCAN) > MAX_SCANS:
+        raise CorruptDataError(f"The image is a progressive JPEG over the limit of {MAX_SCANS:,} scans.")
+    if picture.format == "PNG":
+        picture.verify()  # decoding alone ignores the pixels' checksums
+        return pillow.open(io.BytesIO(data), formats=_FORMATS)
+    return picture
+
+
+def _orientation(picture: Any) -> Orientation:
+    try:
+        return _BY_EXIF.get(picture.getexif().get(images.ORIENTATION), Orientation())
+    except Exception:  # broken EXIF is common, and viewers show such an image as it is stored
+        return Orientation()
+
+
+def _reduction(box: Box, shape: Shape) -> int:
+    """Only powers of two: libjpeg's other scales are slower than a whole decode."""
+    most = min(box.height / shape[0], box.width / shape[1], max(box.height, box.width) / _LEAST_REDUCED_SIDE)
+    return next((factor for factor in (8, 4, 2) if factor <= most), 1)
+
+
+def _jpeg_pixels(data: bytes, picture: Any, box: Box, factor: int) -> tuple[Pixels, Box]:
+    """The pixels at 1 / `factor` of their size, and where the box lies in them."""
+    simplejpeg = checks.optional_module("simplejpeg", "images", "Decoding JPEGs")
+    height, width = picture.height / factor, picture.width / factor
+    least = {"min_height": math.ceil(height), "min_width": math.ceil(width)} if factor > 1 else {}
+    is_cmyk = picture.mode == "CMYK"
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGB", strict=True, **least)
+    except ValueError as complaint:
+        if _is_damage(str(complaint), data):
+            raise
+        # Cameras write many harmless oddities, and rare subsamplings, which Pillow takes.
+        picture.draft(None, (int(width), int(height)))
+        return _pillow_pixels(picture, box.reduced(factor))
+    if is_cmyk:  # stored inverted, as Adobe does
+        return _pillow_pixels(
+            images.pillow().frombytes("CMYK", pixels.shape[1::-1], ~pixels), box.reduced(factor)
+        )
+    return pixels, box.reduced(factor)
+
+
+def _is_damage(complaint: str, data: bytes) -> bool:
+    """Bytes left over after the pixels mean that the decoder lost its place, unless they are padding."""
+    if left_over := _LEFT_OVER.search(complaint):
+        return bytes(int(left_over[1])) + _END_OF_IMAGE not in data
+    return _LOST_PIXELS.search(complaint) is not None
+
+
+def _pillow_pixels(picture: Any, box: Box) -> tuple[Pixels, Box]:
+    """The pixels that the box touches, and where it lies in them."""
+    top, left, bottom, right = box.in_whole_pixels()
+    part = picture.crop((left, top, right, bottom))
+    box = box._replace(top=box.top - top, left=box.left - left)
+    if part.mode.startswith("I;16") or (part.mode == "I" and picture.format in ("PNG", "PPM")):
+        bits = picture.tag_v2[_TIFF_BITS][0] if picture.format == "TIFF" else 16
+        grey = (np.asarray(part) >> (bits - 8)).astype(np.uint8)  # Pillow would clip all above 255 to white
+        part = images.pillow().fromarray(grey)
+    elif part.mode in ("I", "F"):
+        raise CorruptDataError(
+            "The image holds signed, 32-bit or floating-point values, which have no fixed black and white. "
+            "Scale them to 8 bits yourself."
+        )
+    part.info.pop("transparency", None)  # alpha is dropped, and Pillow would warn of that for a palette
+    return np.asarray(part if part.mode == "RGB" else part.convert("RGB")), box
