@@ -4,7 +4,7 @@ from html import escape
 
 from benchmarks.harness.model import PEERS
 
-_WIDTH, _LABELS, _BARS, _ROW = 820, 190, 500, 22
+_WIDTH, _LABELS, _BARS, _ROW = 880, 250, 500, 22
 _OURS, _PEER, _BOUND = "#1f6feb", "#8c959f", "#d0d7de"
 
 

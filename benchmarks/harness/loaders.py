@@ -26,6 +26,8 @@ def import_what_all_need():
     """What torch, Pillow and the standard library would import during a run."""
     for name in ("encodings.idna", "multiprocessing.synchronize", "multiprocessing.queues", "numpy.random"):
         importlib.import_module(name)
+    for name in ("shardscope.images", "cykooz_resizer"):  # our decoder, which the peers are given too
+        importlib.import_module(name)
     Image.preinit()
     list(torch.utils.data.DataLoader([0]))
 

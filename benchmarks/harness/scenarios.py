@@ -29,6 +29,7 @@ PACED = replace(STORMY, paced_by=CALM.label)
 PACED_FOR_LONGER = replace(PACED, label="shardscope on ten times the data", layout="tenfold")
 BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
+IMAGES = replace(JPEG, work="augment")
 PAYLOAD = replace(LARGE, work="carry")
 
 _OWN_FORMAT = {"litdata": "litdata", "mosaicml-streaming": "mds"}
@@ -49,6 +50,15 @@ def on_their_formats(ours):
         for peer, row in zip(_OWN_FORMAT, rows, strict=True)
     ]
     return rows, goals
+
+
+def with_each_decoder(ours):
+    """The peers with the decoding that they document, and then with ours."""
+    own = [
+        replace(row, work="augment_with_tensors" if row.loader == "litdata" else "augment_with_pillow")
+        for row in rivals(ours)
+    ]
+    return [*own, *(replace(row, label=f"{row.label} with our decoder") for row in rivals(ours))]
 
 
 _large_rows, _large_goals = on_their_formats(LARGE)
@@ -122,6 +132,16 @@ SCENARIOS = [
             targets.speed("ahead of every peer", 1, PEERS),
             targets.speed("within 10% of decoding from memory", 0.9, ["memory"]),
         ],
+    ),
+    Scenario(
+        "images",
+        "JPEGs to random resized crops",
+        [
+            IMAGES,
+            replace(IMAGES, label="shardscope with Pillow", work="augment_with_pillow"),
+            *with_each_decoder(IMAGES),
+        ],
+        [targets.speed("at least 1.6 times the fastest peer with its own decoding", 1.6, PEERS)],
     ),
     Scenario(
         "shuffled",
