@@ -59,6 +59,22 @@ def test_a_cut_or_flipped_index_json_never_gives_a_raw_error_or_other_samples(na
             assert len(list(shardscope.StreamingDataset(folder))) == count, data
 
 
+@pytest.mark.parametrize("name", ["mds", "mds-zstd", "litdata", "litdata-whole-zstd", "litdata-tokens"])
+def test_an_odd_value_in_index_json_never_gives_a_raw_error_or_drops_samples(name, tmp_path):
+    folder = shutil.copytree(REPOSITORY / "tests/golden/formats" / name, tmp_path / "data")
+    options = {"sequence_length": 4} if "tokens" in name else {}
+    count, data = (
+        len(list(shardscope.StreamingDataset(folder, **options))),
+        (folder / "index.json").read_bytes(),
+    )
+    values = [value for value in _VALUE.finditer(data) if data[value.end() :][:1] != b":"]
+    for value in values[:20] if "mds" in name else values[:5] + values[-8:]:
+        for odd in (b"0", b'""', random.Random(value.start()).choice(_ODD)):
+            (folder / "index.json").write_bytes(edited := data[: value.start()] + odd + data[value.end() :])
+            with contextlib.suppress(shardscope.ShardscopeError):
+                assert len(list(shardscope.StreamingDataset(folder, **options))) == count, edited
+
+
 def test_a_cut_index_json_is_not_called_missing(tmp_path):
     folder = shutil.copytree(REPOSITORY / "tests/golden/formats/mds", tmp_path / "data")
     (folder / "index.json").write_bytes(b'{"sha')

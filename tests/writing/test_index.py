@@ -127,8 +127,8 @@ def test_a_damaged_shard_stops_the_index_unless_skipped(tmp_path):
     (tmp_path / "000.tar").write_bytes((tmp_path / "000.tar").read_bytes()[:6000])
     failed = run_cli("index", tmp_path)
     assert (failed.status, "000.tar" in failed.stderr, "--on-error skip" in failed.stderr) == (6, True, True)
-    assert json.loads(run_cli("index", tmp_path, "--on-error", "skip", "--json").stdout)["samples"] == 5
-    assert numbers(tmp_path) == [0, 4, 5, 6, 7]
+    assert json.loads(run_cli("index", tmp_path, "--on-error", "skip", "--json").stdout)["samples"] == 6
+    assert numbers(tmp_path) == [0, 1, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(

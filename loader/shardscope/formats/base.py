@@ -131,6 +131,10 @@ class Format:
         """How to name a record in an error, and the URL of its shard."""
         raise NotImplementedError
 
+    def number(self, record: Any) -> int | None:
+        """The record's index in its shard, from 0, if the record knows it."""
+        return None
+
 
 class ScannedFormat(Format):
     """A format that is read from front to back, compressed or not. It works without a manifest."""
@@ -173,7 +177,10 @@ class ScannedFormat(Format):
                 end = run.end._replace(compressed=compressed)
                 yield Run(run.records, end)
         except CorruptDataError as error:
-            yield Run([Damaged(str(error), ends_shard=True)], end)
+            damage = Damaged(str(error), ends_shard=True)
+        else:
+            return
+        yield Run([damage], end)
 
     def records(
         self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard

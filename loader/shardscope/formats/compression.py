@@ -13,7 +13,7 @@ import zstandard
 from shardscope.errors import CorruptDataError
 from shardscope.formats.reader import ByteReader, peeked
 
-_PIECE = 1 << 20
+_PIECE = 128 << 10  # small, since a mix may have hundreds of shards open
 _MAGIC_BYTES = 10
 
 

@@ -1,6 +1,7 @@
 """JSON Lines: a sample is what one line parses to."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ class JsonLines(NumberedFormat, ScannedFormat):
         *(".json" + ending for ending in _COMPRESSED),
     )
     unit = "line"
+    first_number = 1
     kind = foreign.JSON_LINES
 
     def records(
@@ -45,47 +47,52 @@ class JsonLines(NumberedFormat, ScannedFormat):
 
     def _runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int) -> Iterator[Run]:
         while True:
-            start, parts = reader.offset, list[memoryview]()
-            try:
-                for part in reader.parts(run_bytes):
-                    parts.append(part)
-                if not parts:
-                    return
-                self._finish_line(reader, parts)
-            except CorruptDataError:
-                text = b"".join(parts)
-                text = text[: text.rfind(b"\n") + 1]  # the last line may be incomplete
-                yield self._run(text, url, mark, start + len(text))
-                raise
-            text = b"".join(parts)
-            if start == 0 and (text.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in text[:2]):
-                raise CorruptDataError(f"{url} is UTF-16, UTF-32 or not text at all. Save it as UTF-8.")
-            run = self._run(text, url, mark, reader.offset)
+            start = reader.offset
+            run, damage = self._next_run(reader, url, mark, run_bytes)
+            if damage is None and run.end.offset == start:
+                return
             mark = run.end.mark
             yield run
+            if damage:
+                raise CorruptDataError(damage)
 
-    def _finish_line(self, reader: ByteReader, parts: list[memoryview]) -> None:
+    def _next_run(self, reader: ByteReader, url: str, mark: int, run_bytes: int) -> tuple[Run, str | None]:
+        """And the damage that ends it, if any."""
+        start, parts, damage = reader.offset, list[memoryview](), None
+        try:
+            for part in reader.parts(run_bytes):
+                parts.append(part)
+        except CorruptDataError as error:
+            damage = str(error)
+        *lines, begun = b"".join(parts).split(b"\n")
+        end = reader.offset - len(begun)  # where damage leaves the last line incomplete, it is left out
+        if begun and not damage:
+            try:
+                lines.append(self._finished_line(reader, begun))
+                end = reader.offset
+            except CorruptDataError as error:
+                damage = str(error)
+        head = b"\n".join(line[:2] for line in lines[:2])[:2]
+        if start == 0 and not damage and (head in (b"\xff\xfe", b"\xfe\xff") or b"\0" in head):
+            raise CorruptDataError(f"{url} is UTF-16, UTF-32 or not text at all. Save it as UTF-8.")
+        records = [r for r in numbered(_parsed, lines, url, mark + 1) if r[1].lstrip(_BLANK)]
+        if end - start > self.max_sample_bytes:
+            records = [self._unless_too_long(record) for record in records]
+        return Run(records, Position(end, mark + len(lines))), damage
+
+    def _finished_line(self, reader: ByteReader, begun: bytes) -> bytes:
         """Of a line that is too long, keeps only enough to show that it is."""
-        room = self.max_sample_bytes + 1
-        ended = parts[-1][-1] == ord("\n")
+        line, ended = io.BytesIO(), False
+        line.write(begun)
         while not ended:
             found = _NEWLINE.search(reader.view, reader.at)
             part = next(reader.parts(max((found.end() if found else len(reader.view)) - reader.at, 1)), None)
             if part is None:
-                return
+                break
             ended = part[-1] == ord("\n")
-            if room > 0 or ended:
-                parts.append(part)
-                room -= len(part)
-
-    def _run(self, text: bytes, url: str, lines_before: int, end: int) -> Run:
-        lines = text.split(b"\n")
-        if not lines[-1]:
-            lines.pop()
-        records = [r for r in numbered(_parsed, lines, url, lines_before + 1) if r[1].lstrip(_BLANK)]
-        if len(text) > self.max_sample_bytes:
-            records = [self._unless_too_long(record) for record in records]
-        return Run(records, Position(end, lines_before + len(lines)))
+            if line.tell() <= self.max_sample_bytes:
+                line.write(part[:-1] if ended else part)
+        return line.getvalue()
 
     def _unless_too_long(self, record: Any) -> Any:
         if len(record[1]) <= self.max_sample_bytes:
@@ -107,10 +114,12 @@ def _unless_one_array(runs: Iterator[Run], url: str) -> Iterator[Run]:
             if len(records) >= 2 or (records and not _line(records[0]).startswith(b"[")):
                 break
     except CorruptDataError:
+        records.clear()
         yield from held
         raise
     if records and _is_one_array([_line(record) for record in records[:2]], url):
         raise foreign.refusal(foreign.JSON_ARRAY, url, JsonLines.name)
+    records.clear()
     while held:
         yield held.pop(0)
     yield from runs

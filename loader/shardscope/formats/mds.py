@@ -103,8 +103,11 @@ class Mds(OwnIndexFormat):
         expect_size(file, stored["bytes"])
         described = (listed[f"column_{what}"] for what in ("names", "encodings", "sizes"))
         columns = [
-            [name, encoding, size and int(size)] for name, encoding, size in zip(*described, strict=True)
+            [name, encoding, None if size is None else int(size)]
+            for name, encoding, size in zip(*described, strict=True)
         ]
+        if not all(isinstance(name, str) and (size or 0) >= 0 for name, _, size in columns):
+            raise ValueError(f"the columns cannot be {columns}")
         self._column_decoders(columns, file.url)
         meta = {"columns": columns, "packed": packed, "hash": _quickest_hash(stored["hashes"], file.url)}
         microshards = [Microshard(0, file.size, count, plain=count_in(listed["raw_data"], "bytes"))]

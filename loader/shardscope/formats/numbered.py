@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from shardscope.formats.base import Format
+from shardscope.formats.base import Damaged, Format
 
 # How to decode it, what to decode, its shard and its number. A bare tuple is the cheapest to make.
 Record = tuple[Callable[[Any], Any], Any, str, int]
@@ -24,9 +24,18 @@ def _decoded(record: Record) -> Any:
 
 class NumberedFormat(Format):
     unit: ClassVar[str] = "number"  # as in "Sample 'line 12' of ..."
+    first_number: ClassVar[int] = 0  # in such a name
 
     def decoder(self) -> Callable[[Any], Any]:
         return _decoded
 
     def origin(self, record: Record) -> tuple[str, str]:
         return f"{self.unit} {record[3]}", record[2]
+
+    def number(self, record: Record | Damaged) -> int | None:
+        return None if isinstance(record, Damaged) else record[3] - self.first_number
+
+    def number_named(self, key: str) -> int | None:
+        """The index that a name from `origin` stands for; None if it is no such name."""
+        unit, _, digits = key.partition(" ")
+        return int(digits) - self.first_number if unit == self.unit and digits.isdecimal() else None

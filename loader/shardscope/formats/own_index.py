@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError
+from shardscope.formats.compression import decompressed
 from shardscope.formats.headers import Peek, entries_of
 from shardscope.formats.numbered import NumberedFormat
+from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Shard
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -18,6 +20,7 @@ from shardscope_telemetry.redact import public_url
 INDEX_NAME = "index.json"
 # Cutting a shard takes a look at its table. With more shards than this, starting soon matters more.
 MOST_SHARDS_TO_CUT = 2048
+_EMPTY_SHARD_BYTES = 64 << 10  # at most
 
 Listed = dict[str, Any]  # what the index says of one shard
 
@@ -43,6 +46,8 @@ class OwnIndexFormat(NumberedFormat):
     def shards(cls, folder: str, index: bytes) -> list[tuple[list[str], Listed]]:
         with _blaming_index(folder):
             shards = list(cls.listed(json.loads(index)))
+            if not all(names for names, _ in shards):
+                raise ValueError("a shard has no name")
             for name in (name for names, _ in shards for name in names):
                 if {"..", ""} & set(name.split("/")) or "\0" in name:
                     raise ValueError(f"the shard name {name!r} leads outside the dataset's folder")
@@ -67,8 +72,10 @@ class OwnIndexFormat(NumberedFormat):
 
         def entry(file: Peek) -> Entry:
             with _blaming_index(folder):
-                if not file.size and not count_in(chosen[file.name], self.count_name):
-                    return Shard(file.name, 0), []
+                if not count_in(chosen[file.name], self.count_name):
+                    if not file.size:
+                        return Shard(file.name, 0), []
+                    _expect_no_samples(file)
                 return self.entry(file, chosen[file.name], len(chosen) <= MOST_SHARDS_TO_CUT)
 
         return entries_of(client, folder, [present[name] for name in chosen], entry)
@@ -83,6 +90,15 @@ def expect_size(file: Peek, size: int) -> None:
         )
 
 
+def _expect_no_samples(file: Peek) -> None:
+    """Nothing else would check this count, since a shard without samples is never read."""
+    plain = decompressed(iter([memoryview(file.head(_EMPTY_SHARD_BYTES))]), file.url)[1]
+    with contextlib.suppress(CorruptDataError):
+        if ByteReader(plain).take(4) == bytes(4):
+            return
+    raise ValueError(f"it gives {file.name!r} no samples, and that shard has some")
+
+
 def count_in(listed: Listed, name: str) -> int:
     count = listed[name]
     if not isinstance(count, int) or not 0 <= count < 1 << 48:
@@ -94,7 +110,7 @@ def count_in(listed: Listed, name: str) -> int:
 def _blaming_index(folder: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CorruptDataError(
             f"{public_url(urls.join(folder, INDEX_NAME))} is damaged ({type(error).__name__}: {error}). "
             "Restore it, or write the dataset again."

@@ -1,8 +1,11 @@
 """Sequential reads over chunks of any size."""
 
+import io
 from collections.abc import Iterator
 
 from shardscope.errors import CorruptDataError
+
+_JOINED_BYTES = 1 << 20
 
 
 def peeked(chunks: Iterator[memoryview], count: int) -> tuple[bytes, Iterator[memoryview]]:
@@ -52,7 +55,11 @@ class ByteReader:
             yield part
 
     def take(self, count: int) -> bytes:
-        return b"".join(self.parts(count))
+        if count <= _JOINED_BYTES:
+            return b"".join(self.parts(count))
+        taken = io.BytesIO()  # a join would hold all the chunks besides; `getvalue` makes no copy
+        taken.writelines(self.parts(count))
+        return taken.getvalue()
 
     def skip(self, count: int) -> int:
         return sum(map(len, self.parts(count)))

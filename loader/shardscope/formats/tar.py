@@ -71,7 +71,7 @@ class Tar(ScannedFormat):
         seen_before: dict[str, Fields] = {}
         fields: Fields = ()
         layouts: set[Fields] = set()  # of those samples
-        warned = False
+        warned, damage = False, None
         start = sample_end = reader.offset
         run_end = start + run_bytes
 
@@ -98,8 +98,10 @@ class Tar(ScannedFormat):
             known = layouts if self.indexing else [each for each in records[:-1] if isinstance(each, dict)]
             return bool(known) and all(sample.keys() >= set(each) for each in known)
 
-        def full_run() -> Run:
-            nonlocal records, run_end, seen, seen_before
+        def ended_run() -> Run:
+            """Keeps no sample, so that a scan that waits holds none in memory."""
+            nonlocal records, sample, key, run_end, seen, seen_before
+            sample, key = {}, None
             run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
             if len(seen) > _KEYS_REMEMBERED and not self.indexing:
                 seen_before, seen = seen, {}
@@ -127,7 +129,7 @@ class Tar(ScannedFormat):
                     layouts.add(fields)
                     while at < len(data.keys):
                         if sample_end >= run_end and records:
-                            yield full_run()
+                            yield ended_run()
                         stop = min(bisect_left(data.ends, run_end, at) + 1, len(data.keys))
                         records += data.samples[at:stop]
                         seen.update(zip(data.keys[at:stop], itertools.repeat(fields)))
@@ -138,13 +140,18 @@ class Tar(ScannedFormat):
                 stem, _, field = name.partition(".")
                 if "/" in field or not stem or stem[-1] == "/" or stem[0] == "_":
                     stem, field = _split_unusual(name)
+                if data is None:
+                    if field and stem != key and sample_end >= run_end and records:
+                        end_sample()
+                        yield ended_run()
+                    continue
                 if not field:
                     warned = warned or _warn_if_without_extension(name, url)
                     continue
                 if stem != key:
                     end_sample()
                     if sample_end >= run_end and records:
-                        yield full_run()
+                        yield ended_run()
                     key, start, sample = stem, sample_end, {"__key__": stem, "__url__": url}
                     records.append(sample)
                 field = field.lower()
@@ -155,15 +162,16 @@ class Tar(ScannedFormat):
                 sample[field] = data
                 sample_end = end
         except CorruptDataError as error:
-            if records and last_is_whole(error):
-                end_sample()
-                yield Run(records, Position(sample_end))
-            elif records[:-1]:  # the last sample may lack members, so it goes with the damage
-                yield Run(records[:-1], Position(start))
-            raise
+            damage = CorruptDataError(str(error))  # without the traceback, which holds what was read
+            if records and not last_is_whole(error):  # it may lack members, so it goes with the damage
+                records.pop()
+                key, sample_end = None, start
+        data = None
         end_sample()
         if records:
-            yield Run(records, Position(sample_end))
+            yield ended_run()
+        if damage:
+            raise damage
 
 
 def _split_unusual(name: str) -> tuple[str, str]:

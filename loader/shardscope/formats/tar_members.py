@@ -39,10 +39,11 @@ def members(
     max_bytes: int,
     whole: bool,
     in_bulk: Callable[[list[str], list[bytes], list[int]], Iterator[tuple[str, T, int]]],
-) -> Iterator[tuple[str, bytes | Unreadable | T, int]]:
+) -> Iterator[tuple[str, bytes | Unreadable | T | None, int]]:
     """Each file's name, data and end offset. `whole` demands the end-of-archive marker.
 
-    Where many small members were read at once, what `in_bulk` makes of them comes in their place.
+    Where many small members were read at once, what `in_bulk` makes of them comes in their place. Any other
+    that is not small is first announced, with None for its data, so that the caller can pause before it.
     """
     checksums: dict[bytes, int] = {}
     extension: dict[bytes, bytes] = {}
@@ -52,6 +53,7 @@ def members(
         if small_in_a_row >= _BULK_AFTER and at + BLOCK <= limit:
             names, contents, ends = ordinary_members(view[at : at + _BULK_BYTES], base + at, max_bytes)
             yield from in_bulk(names, contents, ends)
+            del names, contents
             at = ends[-1] - base if ends else at
             if len(ends) >= _BULK_AFTER:
                 continue
@@ -88,7 +90,10 @@ def members(
 
         end = at + (size + 511 & -BLOCK)
         if kind == 48 and at <= end <= limit and 0 <= size <= max_bytes and not extension:
-            yield raw_name.decode("utf-8", "surrogateescape"), view[at : at + size].tobytes(), base + end
+            name = raw_name.decode("utf-8", "surrogateescape")
+            if size > _SMALL:
+                yield name, None, 0
+            yield name, view[at : at + size].tobytes(), base + end
             at = end
             small_in_a_row = small_in_a_row + 1 if size <= _SMALL else 0
             continue
@@ -111,7 +116,7 @@ def _uncommon_member(
     size: int,
     extension: dict[bytes, bytes],
     max_bytes: int,
-) -> Iterator[tuple[str, bytes | Unreadable, int]]:
+) -> Iterator[tuple[str, bytes | Unreadable | None, int]]:
     offset = reader.offset - BLOCK
     raw_name = extension.get(b"GNU.sparse.name") or extension.get(b"path") or raw_name
     name = raw_name.decode("utf-8", "surrogateescape")
@@ -128,13 +133,16 @@ def _uncommon_member(
                 member=name,
             )
         return
+    is_file = kind in _FILE_TYPES and not name.endswith("/")
+    if is_file and size > _SMALL:
+        yield name, None, 0
     try:
         data = _content(reader, url, name, kind, size, extension, max_bytes)
     except CorruptDataError as damage:
         error = CutInsideError(str(damage))
         error.member = name
         raise error from None
-    if isinstance(data, Unreadable) or (kind in _FILE_TYPES and not name.endswith("/")):
+    if isinstance(data, Unreadable) or is_file:
         yield name, data, reader.offset
 
 

@@ -97,6 +97,10 @@ class Manifest:
     def shard_number(self, microshard: int) -> int:
         return int(np.searchsorted(self._firsts, microshard, side="right")) - 1
 
+    def numbers_in(self, shard: int) -> range:
+        """Those of a shard's microshards."""
+        return range(self._firsts[shard], self._firsts[shard + 1])
+
     def microshard(self, number: int) -> Microshard:
         *numbers, sha256 = self.table[number].item()
         return Microshard._make([*numbers, "" if sha256 == _NO_HASH else sha256.hex()])

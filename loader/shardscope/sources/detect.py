@@ -1,8 +1,6 @@
 """Which format a selection of files is in, and which of the files are its shards."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardscope import checks
@@ -106,15 +104,6 @@ def holds_empty_index(client: Client, selection: Selection) -> bool:
     return _NO_SHARDS.search(client.read_whole(selection.files[0].url) or b"") is not None
 
 
-@contextlib.contextmanager
-def unusable_index_refused(folder: str) -> Iterator[None]:
-    """For damage that only shows when an index is used, such as a shard that has lost its name."""
-    try:
-        yield
-    except (LookupError, OverflowError, RecursionError):
-        raise _damaged_index(folder) from None
-
-
 def _damaged_index(folder: str) -> CorruptDataError:
     return CorruptDataError(
         f"{public_url(urls.join(folder, INDEX_NAME))} does not describe the shards beside it: it is damaged, "
@@ -149,6 +138,5 @@ def _by_own_index(
         return Detected(format.name, chunks, index)
     if selection.whole_folder and selection.files:
         return Detected(format.name, selection.files, index)
-    with unusable_index_refused(root):
-        unlisted = [url, *(urls.join(root, names[0]) for names, _ in format.shards(root, index))]
+    unlisted = [url, *(urls.join(root, names[0]) for names, _ in format.shards(root, index))]
     return Detected(format.name, [ObjectInfo(each) for each in unlisted], index)

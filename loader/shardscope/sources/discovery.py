@@ -1,6 +1,5 @@
 """Settles, once and in the main process, exactly which objects a dataset reads."""
 
-import contextlib
 import functools
 import os
 from collections import defaultdict, deque
@@ -12,13 +11,7 @@ from shardscope.formats import FORMATS
 from shardscope.formats.base import FormatOptions, ScannedFormat
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
 from shardscope.sources import listing, naming, tables
-from shardscope.sources.detect import (
-    detect,
-    holds_empty_index,
-    make_format,
-    shards_of,
-    unusable_index_refused,
-)
+from shardscope.sources.detect import detect, holds_empty_index, make_format, shards_of
 from shardscope.sources.listing import Selection
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -98,9 +91,8 @@ def _catalog_of(
     if isinstance(format, ScannedFormat):
         return Catalog(name, shards, None)
     shards = described(client, shards)
-    with contextlib.nullcontext() if index is None else unusable_index_refused(selection.root):
-        entries = format.own_entries(client, selection.root, shards, index)
-        own = Manifest(name, _named_apart(selection.root, shards, entries))
+    entries = format.own_entries(client, selection.root, shards, index)
+    own = Manifest(name, _named_apart(selection.root, shards, entries))
     files = _located(selection.root, own, shards, "Restore it, or write the dataset again.")
     return Catalog(name, described(client, files), own)
 

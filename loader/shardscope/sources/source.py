@@ -5,9 +5,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
+from rich import filesize
+
 from shardscope.cache.cache import CacheAccess
 from shardscope.errors import CorruptDataError, ObjectChangedError
-from shardscope.formats.base import FormatOptions
+from shardscope.formats.base import FormatOptions, ScannedFormat
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
 from shardscope.sources import naming, splits
@@ -89,6 +91,17 @@ class Source:
             return self.manifest.id
         names = naming.told_apart([public_url(file.url) for file in self.files], self.files)
         return stable.digest([(name, file.size) for name, file in zip(names, self.files, strict=True)])
+
+    def summary(self) -> str:
+        """One line, such as "tar, 2 shards, 800 samples, 1.5 GB, indexed"."""
+        sizes = [file.size for file in self.files]
+        facts = [self.format.name, _counted(len(self.files), "shard")]
+        if self.manifest is not None:
+            facts.append(_counted(self.manifest.samples, "sample"))
+        if None not in sizes:
+            facts.append(filesize.decimal(sum(filter(None, sizes))))
+        is_indexed = self.manifest is not None and isinstance(self.format, ScannedFormat)
+        return ", ".join([*facts, "indexed" if is_indexed else "not indexed"])
 
     def fingerprint(self) -> str | None:
         """A hash of a few of the data's bytes, which are fetched at the first call.
@@ -218,6 +231,10 @@ class Source:
         data = download()
         self._cache.write(key, data, replace=damaged)
         return data
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _range_key(file: ObjectInfo, start: int, end: int) -> str:

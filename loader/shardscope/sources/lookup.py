@@ -1,0 +1,187 @@
+"""Single samples, by position or by name, decoded as a dataset gives them to its transform."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+
+from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
+from shardscope.formats.base import Damaged, Position, ScannedFormat
+from shardscope.formats.numbered import NumberedFormat
+from shardscope.sources.source import Source
+from shardscope.storage import urls
+from shardscope.stream.prefetch import Prefetcher
+from shardscope_telemetry.redact import public_url
+
+Records = Generator[Any, None, None]
+
+
+class NoSuchSampleError(NotFoundError, IndexError, KeyError):
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+def by_position(source: Source, position: int) -> Any:
+    """Positions count through the shards in stored order; below 0, from the end."""
+    return decoded(source, record_at(source, position))
+
+
+def by_index(source: Source, shard: str, index: int) -> Any:
+    """`shard` is a URL or the end of one. `index` is what `Format.number` gives, or else counts samples."""
+    return decoded(source, _record_in(source, _shard_number(source, shard), _whole("index", index)))
+
+
+def by_key(source: Source, key: str, shard: str | None = None) -> Any:
+    """The first sample of this key: a tar's own, or one such as 'row 5', as errors name samples."""
+    return decoded(source, record_named(source, key, shard))
+
+
+def decoded(source: Source, record: Any) -> Any:
+    if isinstance(record, Damaged):
+        raise record.error(record.message)
+    decode = source.format.decoder()
+    try:
+        return decode(record) if decode else record
+    except Exception as error:
+        key, url = source.format.origin(record)
+        raise CorruptDataError(f"Sample {key!r} of {url} cannot be decoded: {error}") from error
+
+
+def record_at(source: Source, position: int) -> Any:
+    position, manifest = _whole("position", position), source.manifest
+    if manifest is not None:
+        if not -manifest.samples <= position < manifest.samples:
+            raise NoSuchSampleError(f"There is no position {position}: there are {manifest.samples} samples.")
+        return _counted_record(source, range(len(manifest)), position % manifest.samples)
+    if position < 0:
+        raise ConfigurationError("Counting from the end needs a manifest. Make one with `shardscope index`.")
+    return _nth(records_of(source, range(len(source.files))), position, "the dataset")
+
+
+def record_named(source: Source, key: str, shard: str | None = None) -> Any:
+    format, shards = (
+        source.format,
+        range(len(source.files)) if shard is None else [_shard_number(source, shard)],
+    )
+    if isinstance(format, NumberedFormat):
+        if (index := format.number_named(key)) is None:
+            raise NoSuchSampleError(
+                f"The samples of {format.name} data have no keys such as {key!r}. Give a position, or a name "
+                f"such as '{format.unit} 5' with its shard."
+            )
+        if len(shards) > 1:
+            raise ConfigurationError(f"Each of the {len(shards)} shards may have a {key!r}. Say which shard.")
+        return _record_in(source, shards[0], index)
+    damage = ""
+    with contextlib.closing(records_of(source, shards)) as records:
+        for record in records:
+            if _is_named(source, record, key):
+                return record
+            if isinstance(record, Damaged) and not damage:
+                damage = f" It may be lost to damage: {record.message}"
+    raise NoSuchSampleError(f"No sample of {public_url(shard or source.name)} has the key {key!r}.{damage}")
+
+
+def records_of(source: Source, shards: Iterable[int]) -> Records:
+    """In stored order, with damage in its place."""
+    if source.manifest is not None:
+        yield from _indexed_records(source, (n for shard in shards for n in source.indexed.numbers_in(shard)))
+        return
+    assert isinstance(source.format, ScannedFormat)
+    shards = list(shards)
+    with contextlib.closing(
+        source.chunks(((shard, 0) for shard in shards), source.client.read_ahead)
+    ) as objects:
+        for shard in shards:
+            for run in source.format.scan(objects.next_object(), source.files[shard].url, Position()):
+                yield from run.records
+
+
+def _indexed_records(source: Source, numbers: Iterable[int]) -> Records:
+    settings = source.client.read_ahead
+    numbers, ahead = itertools.tee(numbers)
+    with Prefetcher(
+        map(source.fetching, ahead), settings.budget_bytes, settings.connections, source.name
+    ) as fetched:
+        for number in numbers:
+            records = itertools.chain.from_iterable(source.records(number, next(fetched)))
+            yield from itertools.islice(records, source.indexed.microshard(number).samples)
+
+
+def _record_in(source: Source, shard: int, index: int) -> Any:
+    format, url = source.format, public_url(source.files[shard].url)
+    numbers = None if source.manifest is None else source.indexed.numbers_in(shard)
+    if isinstance(format, NumberedFormat) and isinstance(format, ScannedFormat):
+        return _line(source, shard, numbers, index, f"{format.unit} {index + format.first_number}")
+    if numbers is None:
+        return _nth(records_of(source, [shard]), index, url)
+    count = int(source.indexed.table["samples"][numbers.start : numbers.stop].sum())
+    if not 0 <= index < count:
+        raise NoSuchSampleError(f"There is no sample {index} in {url}, which has {count}, counted from 0.")
+    return _counted_record(source, numbers, index)
+
+
+def _line(source: Source, shard: int, numbers: range | None, index: int, key: str) -> Any:
+    """Blank lines have numbers too, so counting samples would not find it."""
+    if numbers is None:
+        records = records_of(source, [shard])
+    else:
+        after = np.searchsorted(source.indexed.table["mark"][numbers.start : numbers.stop], index, "right")
+        records = _indexed_records(source, numbers[: int(after)][-1:])
+    with contextlib.closing(records):
+        for record in records:
+            if _is_named(source, record, key) or (isinstance(record, Damaged) and record.ends_shard):
+                return record
+            if (source.format.number(record) or 0) > index:
+                break
+    url = public_url(source.files[shard].url)
+    raise NoSuchSampleError(f"There is no sample at {key} of {url}: it is blank, or outside the file.")
+
+
+def _counted_record(source: Source, numbers: range, index: int) -> Any:
+    ends = np.cumsum(source.indexed.table["samples"][numbers.start : numbers.stop])
+    at = int(np.searchsorted(ends, index, "right"))
+    index -= int(ends[at - 1]) if at else 0
+    with contextlib.closing(_indexed_records(source, [numbers[at]])) as records:
+        for passed, record in enumerate(records):
+            if passed == index or (isinstance(record, Damaged) and record.ends_shard):
+                return record
+    raise CorruptDataError(f"{source.describe(numbers[at])} holds fewer samples than its index says.")
+
+
+def _nth(records: Records, index: int, where: str) -> Any:
+    count = 0
+    with contextlib.closing(records):
+        for count, record in enumerate(records, 1):
+            if count == index + 1 or (isinstance(record, Damaged) and record.ends_shard):
+                return record
+    raise NoSuchSampleError(f"There is no sample {index} in {where}, which has {count}, counted from 0.")
+
+
+def _is_named(source: Source, record: Any, key: str) -> bool:
+    if isinstance(record, Damaged):
+        return record.message.startswith(f"Sample {key!r} of ")
+    return source.format.origin(record)[0] == key
+
+
+def _shard_number(source: Source, shard: urls.Location) -> int:
+    name, known = public_url(str(shard)), [public_url(file.url) for file in source.files]
+    found = [at for at, url in enumerate(known) if url == name or url.endswith(f"/{name}")]
+    found = found or [at for at, url in enumerate(known) if url == public_url(urls.normalize(shard))]
+    found = [at for at in found if source.files[at].url == str(shard)] or found
+    if not found:
+        raise NoSuchSampleError(f"The dataset has no shard {name!r}. Its first is {known[0]}.")
+    if len(found) > 1:
+        raise ConfigurationError(
+            f"{name!r} fits {len(found)} shards, such as {known[found[0]]}. Give its URL."
+        )
+    return found[0]
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ConfigurationError(f"A sample's {name} must be a whole number, not {value!r}.") from None

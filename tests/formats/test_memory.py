@@ -1,0 +1,36 @@
+"""A mix keeps many scans waiting, and samples may be large."""
+
+import gzip
+import tracemalloc
+
+import pytest
+
+from shardscope.formats import FORMATS
+from shardscope.formats.base import Position
+from shardscope.testing import tar_bytes
+
+SIZE, CHUNK = 4 << 20, 64 << 10
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("name", ["tar", "jsonl"])
+def test_a_large_sample_is_read_once_and_a_waiting_scan_holds_none(name, compressed):
+    if name == "tar":
+        data = tar_bytes({"__key__": str(n), "mp4": bytes(SIZE), "txt": "a"} for n in range(3))
+    else:
+        data = (b'"' + b"a" * SIZE + b'"\n') * 3
+    data = gzip.compress(data, 1) if compressed else data
+    chunks = (memoryview(data[at : at + CHUNK]) for at in range(0, len(data), CHUNK))
+    counts, held = [], []
+    tracemalloc.start()
+    try:
+        for run in FORMATS[name]({}).scan(chunks, "", Position(), CHUNK):
+            counts.append(len(run.records))
+            run.records.clear()
+            held.append(tracemalloc.get_traced_memory()[0])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert counts == [1, 1, 1]
+    assert max(held) < 600_000
+    assert peak < 1.4 * SIZE
