@@ -2,9 +2,11 @@
 
 import sys
 
+import numpy as np
 import pytest
 
 import shardscope
+from shardscope.decoding import geometry
 from tests.support import run_python
 from tests.test_audio import SECOND, saved
 from tests.test_images import JPEG, KINDS
@@ -48,11 +50,9 @@ def test_a_worker_forked_after_use_gets_the_same_results_on_one_thread(tmp_path)
     [
         ("images", "PIL.Image"),
         ("images", "simplejpeg"),
-        ("images", "cykooz_resizer"),
         ("audio", "soundfile"),
         ("audio", "soxr"),
         ("video", "av"),
-        ("video", "cykooz_resizer"),
     ],
 )
 def test_a_missing_library_names_its_install_command(extra, module, monkeypatch):
@@ -60,3 +60,12 @@ def test_a_missing_library_names_its_install_command(extra, module, monkeypatch)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(shardscope.ConfigurationError, match=rf"pip install 'shardscope\[{extra}\]'"):
         getattr(shardscope, extra).load(*arguments[extra])
+
+
+def test_a_platform_without_the_simd_resizer_gets_the_same_crops(monkeypatch):
+    sizes = [(20, 30), 64, (200, 150)]
+    expected = [shardscope.images.load(JPEG, size) for size in sizes]
+    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+    monkeypatch.setattr(geometry, "simd_resizer", geometry.simd_resizer.__wrapped__)
+    for size, crop in zip(sizes, expected, strict=True):
+        assert np.allclose(shardscope.images.load(JPEG, size), crop, rtol=0, atol=1)

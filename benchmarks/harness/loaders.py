@@ -17,6 +17,7 @@ from PIL import Image
 from benchmarks.harness import data, peers
 from benchmarks.harness.model import BATCH_SIZE, WORKERS
 from benchmarks.harness.work import collate_for
+from shardscope.decoding import geometry
 
 CEILING_RANGE = 8 * 2**20
 CEILING_CONNECTIONS = 16  # in each of WORKERS processes
@@ -26,8 +27,8 @@ def import_what_all_need():
     """What torch, Pillow and the standard library would import during a run."""
     for name in ("encodings.idna", "multiprocessing.synchronize", "multiprocessing.queues", "numpy.random"):
         importlib.import_module(name)
-    for name in ("shardscope.images", "cykooz_resizer"):  # our decoder, which the peers are given too
-        importlib.import_module(name)
+    importlib.import_module("shardscope.images")  # our decoder, which the peers are given too
+    geometry.simd_resizer()
     Image.preinit()
     list(torch.utils.data.DataLoader([0]))
 

@@ -1,5 +1,7 @@
 """Choosing a crop, and cutting, resizing and turning pixels. Every shape is a height and a width."""
 
+import functools
+import importlib
 import math
 import random
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardscope import checks
+from shardscope.decoding import images
 from shardscope.errors import ConfigurationError
 
 Pixels = NDArray[np.uint8]  # height by width by 3
@@ -84,16 +87,26 @@ def random_box(shape: Shape, ratio: float) -> Box:
     return center_box(shape, min(max(shape[1] / shape[0], ratio * 3 / 4), ratio * 4 / 3))
 
 
-def resized(pixels: Pixels, box: Box, shape: Shape, extra: str) -> Pixels:
-    """By Pillow's antialiased bilinear filter, in SIMD and on the calling thread. The result is read-only."""
-    library = checks.optional_module("cykooz_resizer", extra, "Resizing")
+def resized(pixels: Pixels, box: Box, shape: Shape) -> Pixels:
+    """By Pillow's antialiased bilinear filter, on the calling thread. The result is read-only."""
     top, left, bottom, right = box.in_whole_pixels()
-    part, rgb = pixels[top:bottom, left:right], library.PixelType.U8x3
-    result = library.ImageData(shape[1], shape[0], rgb)
-    options = library.ResizeOptions(
-        library.ResizeAlg.convolution(library.FilterType.bilinear),
-        crop_box=library.CropBox(box.left - left, box.top - top, box.width, box.height),
-    )
-    source = library.ImageData(right - left, bottom - top, rgb, np.ascontiguousarray(part).tobytes())
-    library.Resizer().resize(source, result, options)
+    part, x, y = np.ascontiguousarray(pixels[top:bottom, left:right]), box.left - left, box.top - top
+    if (simd := simd_resizer()) is None:
+        pillow = images.pillow()
+        corners = (x, y, x + box.width, y + box.height)
+        return np.asarray(pillow.fromarray(part).resize(shape[::-1], pillow.BILINEAR, corners))
+    source = simd.ImageData(right - left, bottom - top, simd.PixelType.U8x3, part.tobytes())
+    result = simd.ImageData(shape[1], shape[0], simd.PixelType.U8x3)
+    bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
+    options = simd.ResizeOptions(bilinear, crop_box=simd.CropBox(x, y, box.width, box.height))
+    simd.Resizer().resize(source, result, options)
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(*shape, 3)
+
+
+@functools.cache
+def simd_resizer() -> Any:
+    """The same filter at several times Pillow's speed, or None: the extras leave it out on Linux on Arm."""
+    try:
+        return importlib.import_module("cykooz_resizer")
+    except ImportError:
+        return None

@@ -50,7 +50,7 @@ def crop(data: Any, shape: Shape, choose: Callable[[Shape, float], Box], flip: b
         else:
             pixels, box = _pillow_pixels(picture, box)
     orientation = orientation._replace(mirror=orientation.mirror != flip)
-    return orientation.upright(geometry.resized(pixels, box, shape, "images"))
+    return orientation.upright(geometry.resized(pixels, box, shape))
 
 
 def _opened(data: bytes) -> Any:

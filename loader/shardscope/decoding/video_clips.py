@@ -63,7 +63,7 @@ class _Converter:
         box = geometry.center_box(upright, 1 / self._ratio if self._orientation.transpose else self._ratio)
         box = self._orientation.stored_box(box, upright)
         if rgb.shape[:2] != self._stored_shape or box != Box(0, 0, *self._stored_shape):
-            rgb = geometry.resized(rgb, box, self._stored_shape, "video")
+            rgb = geometry.resized(rgb, box, self._stored_shape)
         return self._orientation.upright(rgb)
 
 
