@@ -2,12 +2,15 @@
 
 import collections
 import io
+import itertools
 import shutil
+import struct
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 
@@ -42,9 +45,40 @@ def flip(path, at):
 def cut_small(monkeypatch, size=200):
     """Makes microshards tiny, so that small files are cut as large ones are."""
     monkeypatch.setattr("shardscope.formats.items.WORTH_CUTTING", size)
-    monkeypatch.setattr("shardscope.formats.parquet.TARGET_BYTES", size)
+    for module in ("parquet", "arrow", "megatron"):
+        monkeypatch.setattr(f"shardscope.formats.{module}.TARGET_BYTES", size)
     for module in ("items", "tokens"):
         monkeypatch.setattr(f"shardscope.formats.{module}.Sizing", lambda: Sizing(size))
+
+
+def arrow_bytes(table, rows, new=pa.ipc.new_stream, **options):
+    with new(out := io.BytesIO(), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return out.getvalue()
+
+
+def write_megatron(prefix, documents, modes=False):
+    """Each document is a list of sequences. The layout is that of Megatron-LM's indexed_dataset.py."""
+    sequences = [np.array(sequence, "<u2") for document in documents for sequence in document]
+    lengths = [len(sequence) for sequence in sequences]
+    parts = (
+        b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(sequences), len(documents) + 1),
+        np.array(lengths, "<i4"),
+        2 * np.array([0, *itertools.accumulate(lengths)][:-1], "<i8"),
+        np.array([0, *itertools.accumulate(map(len, documents))], "<i8"),
+        bytes(len(sequences) if modes else 0),
+    )
+    Path(f"{prefix}.idx").write_bytes(b"".join(parts))
+    Path(f"{prefix}.bin").write_bytes(b"".join(sequences))
+
+
+def warnings_noted(monkeypatch):
+    """A list that fills with the warnings' messages, however often they repeat."""
+    noted = []
+    monkeypatch.setattr(
+        "shardscope_telemetry.emit.events.note", lambda _, text, **details: noted.append(text)
+    )
+    return noted
 
 
 def picture(number, kind=None):

@@ -14,13 +14,26 @@ import pytest
 import shardscope
 from shardscope import ConfigurationError, DataLoader, StreamingDataset
 from shardscope.testing import tar_bytes
-from tests.formats.samples import BLOCK, GOLDEN, LITDATA, ROWS, cut_small, flip, read
+from tests.formats.samples import (
+    BLOCK,
+    GOLDEN,
+    LITDATA,
+    ROWS,
+    arrow_bytes,
+    cut_small,
+    flip,
+    read,
+    write_megatron,
+)
 
 URL = "s3://bucket/d/"
 NAMES = ["jsonl", "jsonl.gz", "parquet", "npy", "mds", "mds-zstd", "litdata-framed", "litdata-arrow-zstd"]
+NAMES += ["arrow", "documents", "files"]
 
 
 def number_of(sample):
+    if isinstance(sample, dict) and "txt" in sample:
+        return int(sample["txt"])
     return sample["id"] if isinstance(sample, dict) else int(sample[0]) // BLOCK
 
 
@@ -33,10 +46,21 @@ def write(folder, name):
         shutil.copytree(GOLDEN / name, folder)
         return len(LITDATA[name][0] if name in LITDATA else ROWS), options
     folder.mkdir()
+    if name == "files":
+        for number in range(len(ROWS)):
+            (folder / f"{number:02}.txt").write_text(f"{number:20}")
+            (folder / f"{number:02}.json").write_text(f"{number:20}")
+        return len(ROWS), options | {"format": "files"}
     for first in range(0, len(ROWS), 20):
         path, rows = folder / f"{first:02}.{name}", ROWS[first : first + 20]
         if name == "parquet":
             pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=6)
+        elif name == "arrow":
+            path.write_bytes(arrow_bytes(pa.Table.from_pylist(rows), 3))
+        elif name == "documents":
+            write_megatron(
+                path.with_suffix(""), [[[n * BLOCK] * (20 + n % 7)] for n in range(first, first + 20)]
+            )
         elif name == "npy":
             np.save(path, np.arange(first * BLOCK, (first + 20) * BLOCK))
         else:

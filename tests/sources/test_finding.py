@@ -101,7 +101,7 @@ def test_a_table_is_refused_by_name_unless_its_files_are_named(kind, marker, dat
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["data-0.arrow", "state.json"], "Arrow.*Parquet"),
+        (["a.jpg"], 'format="files"'),
         (["a.csv.gz"], "CSV.*Convert"),
         (["a.zip", "labels.csv"], "zip.*Unpack"),
         (["a.tfrecord-00000-of-00004"], "TFRecord"),

@@ -13,6 +13,7 @@ from shardscope_telemetry.redact import printable
 
 _COMMANDS = (
     "demo",
+    "show",
     "index",
     "pack",
     "verify",

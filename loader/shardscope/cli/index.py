@@ -45,10 +45,10 @@ def index(
             progress=lambda done, total: bar.update(task, completed=done, total=total),
             **common.store_options(endpoint_url, anonymous, requester_pays),
         )
+    counts = f"{result.samples:,} samples in {result.microshards:,} microshards of " if result.samples else ""
     lines = [
-        f"{result.samples:,} samples in {result.microshards:,} microshards of {result.shards:,} shards "
-        f"({result.shards_read:,} read now).",
-        f"Manifest: {result.url}" if result.url else "This format has its own counts, and needs no manifest.",
+        f"{counts}{result.shards:,} shards ({result.shards_read:,} read now).",
+        f"Manifest: {result.url}" if result.url else "No manifest was stored. This data can be read without.",
     ]
     if identity.placement().rank == 0:
         common.show(dataclasses.asdict(result), lines, as_json)

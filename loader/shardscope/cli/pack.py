@@ -9,7 +9,9 @@ from shardscope.cli import common
 
 
 def pack(
-    folder: Annotated[str, typer.Argument(help="Loose files. Those that share a name make one sample.")],
+    folder: Annotated[
+        str, typer.Argument(help="Loose files, in any store. Those that share a name make one sample.")
+    ],
     url: Annotated[str, typer.Argument(help="The folder or s3:// prefix for the shards.")],
     shard_bytes: Annotated[str, typer.Option(help="The largest size of a shard.")] = "256MiB",
     labels: Annotated[
@@ -23,6 +25,7 @@ def pack(
     seed: Annotated[int, typer.Option(help="Chooses that order.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset that is there.")] = False,
     endpoint_url: common.EndpointUrl = None,
+    anonymous: Annotated[bool, typer.Option("--anonymous", help="Read the files without keys.")] = False,
     requester_pays: common.RequesterPays = False,
     as_json: common.Json = False,
 ) -> None:
@@ -32,12 +35,20 @@ def pack(
     from shardscope.writing.writer import ShardWriter
 
     options = common.store_options(endpoint_url, False, requester_pays)
-    client = Client(options)
-    found = packing.survey(client, folder, url, labels, first_dot)
+    client = Client(common.store_options(endpoint_url, anonymous, requester_pays))
+    survey = packing.survey(client, folder, url, labels, first_dot)
+    found = survey.grouping
     writer = ShardWriter(url, shard_bytes=shard_bytes, overwrite=overwrite, **options)
     with common.byte_progress() as bar:
-        task = bar.add_task("Packing", total=found.bytes)
-        packing.pack(client, found, writer, seed if shuffle else None, lambda count: bar.advance(task, count))
+        task = bar.add_task("Packing", total=sum(map(survey.bytes_of, found.samples)))
+        packing.pack(
+            client,
+            Client(options),
+            survey,
+            writer,
+            seed if shuffle else None,
+            lambda count: bar.advance(task, count),
+        )
 
     fields = Counter(field for sample in found.samples.values() for field in sample)
     lines = [
@@ -49,6 +60,10 @@ def pack(
             f"cls numbers {len(found.classes):,} classes from 0, as {packing.CLASSES_NAME} lists them: "
             + _some(found.classes)
         )
+    if len(found.splits) > 1:
+        lines.append(
+            f"{_some(found.splits)} are now one dataset. To keep splits apart, pack each folder by itself."
+        )
     for reason in dict.fromkeys(found.left_out.values()):
         names = [name for name, why in found.left_out.items() if why == reason]
         lines.append(f"Left out {len(names):,} files {reason}: {_some(names)}")
@@ -58,6 +73,7 @@ def pack(
         "shards": len(writer.shards),
         "fields": fields,
         "classes": found.classes,
+        "splits": found.splits,
         "left_out": list(found.left_out),
     }
     common.show(result, lines, as_json)

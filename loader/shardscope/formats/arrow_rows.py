@@ -1,4 +1,4 @@
-"""Arrow record batches as rows, for Parquet and for litdata's Arrow chunks."""
+"""Arrow record batches as rows, for Parquet, Arrow files and litdata's Arrow chunks."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +30,9 @@ def row_decoder(schema: Any, then: Callable[[Row], Row] = unchanged) -> Callable
     return then if finish is None else lambda row: then(finish(row))
 
 
-def rows(batches: Iterable[Any], url: str, first: int) -> Iterator[list[Any]]:
+def rows(
+    batches: Iterable[Any], url: str, first: int, decode: Callable[[Row], Row] | None = None
+) -> Iterator[list[Any]]:
     """For batches in Arrow's own format, whose offsets nothing has checked yet."""
     arrow = pyarrow()
     with damage_named(url):
@@ -43,7 +45,7 @@ def rows(batches: Iterable[Any], url: str, first: int) -> Iterator[list[Any]]:
             except CorruptDataError as error:
                 yield [Damaged(str(error))] * batch.num_rows
             else:
-                yield from batch_records(batch, row_decoder(batch.schema), url, first)
+                yield from batch_records(batch, decode or row_decoder(batch.schema), url, first)
             first += batch.num_rows
 
 

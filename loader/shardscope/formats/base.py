@@ -15,10 +15,10 @@ from shardscope.decoding.fields import Decode
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import foreign
 from shardscope.formats.compression import decompressed
+from shardscope.formats.headers import Headers
 from shardscope.formats.reader import ByteReader, peeked
-from shardscope.plan.manifest import Entry, Microshard, Shard
+from shardscope.plan.manifest import Entry, EntryPoint, Microshard, Shard
 from shardscope.storage.base import ObjectInfo
-from shardscope.stream.client import Client
 from shardscope_telemetry.redact import public_url
 
 RUN_BYTES = 1 << 20
@@ -31,6 +31,7 @@ class FormatOptions(TypedDict, total=False):
     max_sample_bytes: int | str
     decode: bool | Mapping[str, Callable[[bytes], Any]]
     columns: Sequence[str] | None
+    fields: Sequence[str] | None
     sequence_length: int | None
     dtype: Any
     allow_pickle: bool
@@ -54,6 +55,14 @@ def own_decoders(options: FormatOptions) -> dict[str, Decode] | None:
             f'decode must be True, or functions by field such as {{"wav": read_wav}}, not {decode!r}.'
         )
     return dict(decode)
+
+
+def names_in(option: str, names: Sequence[str] | None, example: str) -> list[str] | None:
+    if names is None:
+        return None
+    if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
+        raise ConfigurationError(f'{option} must be a list of names such as ["{example}"], not {names!r}.')
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -85,12 +94,19 @@ class Format:
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its shards, in lower case
     options: ClassVar[tuple[str, ...]] = ()  # those it takes, besides `format` and `max_sample_bytes`
+    file_a_sample: ClassVar[bool] = False  # so reads are small, and there is nothing to index
+    indexing = False  # every shard is then read from its start, just once, and no sample is wanted
 
     def __init__(self, options: FormatOptions) -> None:
         self.max_sample_bytes = checks.byte_size("max_sample_bytes", options.get("max_sample_bytes", "1GiB"))
 
+    def for_indexing(self) -> Self:
+        clone = copy.copy(self)
+        clone.indexing = True
+        return clone
+
     def own_entries(
-        self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterable[Entry]:
         """The manifest's entries, from the format's `index` or else from the headers of `files`."""
         raise NotImplementedError
@@ -102,6 +118,18 @@ class Format:
     def ranges(self, shard: Shard, microshard: Microshard) -> list[tuple[int, int]]:
         """The byte ranges to fetch for a microshard."""
         return [(microshard.offset, microshard.offset + microshard.length)]
+
+    def companions(self, shard: Shard, microshard: Microshard) -> list[tuple[str, int, int]]:
+        """Ranges of other files in the shard's folder, by base name. Their bytes come after `ranges`."""
+        return []
+
+    def is_footer(self, shard: Shard) -> Callable[[memoryview], bool] | None:
+        """If the last of `ranges` is the same for all of a shard's microshards: how to check its bytes."""
+        return None
+
+    def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:
+        """Whether `records` takes `Pieces`, and holds only a few of them at a time."""
+        return False
 
     def expected_hash(self, shard: Shard, microshard: Microshard) -> str:
         """What `hash_of` must give for the fetched ranges; empty if nothing is known."""
@@ -140,12 +168,7 @@ class ScannedFormat(Format):
     """A format that is read from front to back, compressed or not. It works without a manifest."""
 
     kind: ClassVar[foreign.Kind]
-    indexing = False  # every shard is then read from its start, just once
-
-    def for_indexing(self) -> Self:
-        clone = copy.copy(self)
-        clone.indexing = True
-        return clone
+    list_bytes: ClassVar[int] = RUN_BYTES  # of a microshard, that become records at a time
 
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
         """Records from where the reader stands. A run ends with the record that takes it to `run_bytes`.
@@ -162,16 +185,18 @@ class ScannedFormat(Format):
         start: Position,
         run_bytes: int = RUN_BYTES,
         whole: bool = True,
+        entered: int = 0,
+        on_frame: Callable[[int, int], None] | None = None,
     ) -> Iterator[Run]:
-        """`chunks` begin at `start.offset`, or at 0 if the shard is compressed."""
+        """`chunks` begin at `start.offset`, or if compressed, `entered` bytes into the plain data."""
         url, end, compressed = public_url(url), start, False
         try:
             if start.compressed or start.offset == 0:
-                compressed, chunks = decompressed(chunks, url)
+                compressed, chunks = decompressed(chunks, url, on_frame)
             if start.offset == 0:
                 head, chunks = peeked(chunks, foreign.HEAD_BYTES)
                 foreign.refuse_unless(self.kind, head, url, self.name)
-            reader = ByteReader(chunks, 0 if compressed else start.offset)
+            reader = ByteReader(chunks, entered if compressed else start.offset)
             reader.skip(start.offset - reader.offset)
             for run in self.runs(reader, url, start.mark, run_bytes, whole):
                 end = run.end._replace(compressed=compressed)
@@ -185,5 +210,29 @@ class ScannedFormat(Format):
     def records(
         self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
     ) -> Iterator[list[Any]]:
-        start = Position(microshard.offset, microshard.mark)
-        return (run.records for run in self.scan(iter(data), url, start, whole=False))
+        return self.records_from(iter(data), url, shard, microshard)
+
+    def records_from(
+        self,
+        chunks: Iterator[memoryview],
+        url: str,
+        shard: Shard,
+        microshard: Microshard,
+        entry: EntryPoint | None = None,
+    ) -> Iterator[list[Any]]:
+        """`chunks` begin where the microshard does, or at `entry`."""
+        start = (
+            Position(entry.record, entry.mark, True)
+            if entry
+            else Position(microshard.offset, microshard.mark)
+        )
+        whole = self.checks_whole(shard, microshard)
+        runs = self.scan(chunks, url, start, self.list_bytes, whole, entry.plain if entry else 0)
+        return (run.records for run in runs)
+
+    def checks_whole(self, shard: Shard, microshard: Microshard) -> bool:
+        """Whether reading the microshard should check the shard as a whole. Else the manifest vouches."""
+        return False
+
+    def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:
+        return microshard.plain > 0

@@ -58,12 +58,17 @@ _CODECS: dict[bytes, Callable[[], Any]] = {
 }
 
 
-def decompressed(chunks: Iterator[memoryview], url: str) -> tuple[bool, Iterator[memoryview]]:
-    """Whether the stream is compressed, and its plain bytes either way."""
+def decompressed(
+    chunks: Iterator[memoryview], url: str, on_frame: Callable[[int, int], None] | None = None
+) -> tuple[bool, Iterator[memoryview]]:
+    """Whether the stream is compressed, and its plain bytes either way.
+
+    `on_frame` gets the compressed and the plain offset of each zstd frame, gzip member and the like.
+    """
     head, chunks = peeked(chunks, _MAGIC_BYTES)
     for magic, codec in _CODECS.items():
         if re.match(magic, head):
-            return True, _inflate(chunks, codec, url)
+            return True, _inflate(chunks, codec, url, on_frame)
     return False, chunks
 
 
@@ -80,8 +85,13 @@ def inflated(data: bytes | memoryview, limit: int, what: str) -> bytes:
     return plain
 
 
-def _inflate(chunks: Iterator[memoryview], codec: Callable[[], Any], url: str) -> Iterator[memoryview]:
-    member, offset = None, 0  # a file may be several compressed members in a row
+def _inflate(
+    chunks: Iterator[memoryview],
+    codec: Callable[[], Any],
+    url: str,
+    on_frame: Callable[[int, int], None] | None,
+) -> Iterator[memoryview]:
+    member, offset, plain = None, 0, 0  # a file may be several compressed members in a row
     for chunk in chunks:
         for start in range(0, len(chunk), _PIECE // 4):
             data: bytes | memoryview = chunk[start : start + _PIECE // 4]
@@ -92,6 +102,8 @@ def _inflate(chunks: Iterator[memoryview], codec: Callable[[], Any], url: str) -
                     if not data:
                         break
                     member = codec()
+                    if on_frame:
+                        on_frame(offset + size - len(data), plain)
                 try:
                     piece = member.decompress(data, _PIECE)
                 except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
@@ -99,6 +111,7 @@ def _inflate(chunks: Iterator[memoryview], codec: Callable[[], Any], url: str) -
                         f"{url} cannot be decompressed after offset {offset}: {error}. Replace the shard."
                     ) from None
                 if piece:
+                    plain += len(piece)
                     yield memoryview(piece)
                 data = b""
                 if member.eof:

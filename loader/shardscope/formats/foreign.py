@@ -26,6 +26,7 @@ WEB_PAGE = Kind(
 TAR = Kind("a tar archive", 'Pass format="tar"')
 JSON_LINES = Kind("JSON text", 'If it has a sample on each line, pass format="jsonl"')
 PARQUET = Kind("Parquet", 'Pass format="parquet", and unpack it first if it is compressed as a whole')
+ARROW = Kind("Arrow IPC (Feather)", 'Pass format="arrow", and unpack it first if it is compressed as a whole')
 JSON_ARRAY = Kind(
     "one JSON array", "Write its elements one to a line, as `jq -c '.[]'` does, and read that as JSON Lines"
 )
@@ -40,10 +41,8 @@ _BY_MAGIC = {
     rb"version https://(git-lfs|hawser)\.": LFS_POINTER,
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|!--|html|head|body|\?xml|error>)": WEB_PAGE,
     rb"PAR1\x15": PARQUET,
-    rb"ARROW1\0\0|\xff\xff\xff\xff...\0[\x04-\x40]\0\0\0": Kind(
-        "Arrow IPC (Feather)",
-        "Convert it to Parquet, with pyarrow or with `to_parquet` of Hugging Face's datasets",
-    ),
+    rb"ARROW1\0\0|\xff\xff\xff\xff...\0[\x04-\x40]\0\0\0": ARROW,
+    rb"FEA1": Kind("Feather of version 1", "Save it again with pyarrow.feather, which writes Arrow IPC"),
     rb"PK(\x03\x04|\x05\x06)": Kind("a zip archive", _UNPACK),
     rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": Kind("a 7z or RAR archive", _UNPACK),
     rb"\x04\x22\x4d\x18": Kind("compressed with LZ4", "Unpack it, or compress it with zstd or gzip instead"),

@@ -1,8 +1,8 @@
 """Manifest entries made from the files' own headers and footers."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from shardscope.errors import ConfigurationError
 from shardscope.formats import foreign
@@ -21,16 +21,48 @@ _AT_ONCE = 32  # these reads are small, so they cost only their latency
 _TAIL_BYTES = 64 << 10
 
 
+class Notebook(Protocol):
+    """What earlier looks at the files have found, which saves looking again."""
+
+    is_kept: bool  # so what is noted must serve a reader with any options
+
+    def noted(self, file: ObjectInfo, topic: str, find_out: Callable[[], T]) -> T:
+        """`find_out` is called only if nothing is known of this version of the file. It gives JSON."""
+
+
+class Headers:
+    """Looks into the files of one folder, many at once."""
+
+    def __init__(
+        self, client: Client, folder: str, notebook: Notebook, beside: Mapping[str, ObjectInfo | None]
+    ) -> None:
+        """`beside` has the `.idx` of each file, or None, where a listing has settled that."""
+        self.client, self.folder, self.notebook, self.beside = client, folder, notebook, beside
+        self.companions: list[ObjectInfo] = []  # files that are no shards, and that microshards need
+        self.requests = 0
+
+    def each(self, files: Sequence[ObjectInfo], look: Callable[["Peek"], T]) -> Iterator[T]:
+        def run(file: ObjectInfo, within: Cancellation) -> T:
+            return look(Peek(self, file, within))
+
+        tasks = (Task(file.url, 0, functools.partial(run, file)) for file in files)
+        with Prefetcher(tasks, 0, _AT_ONCE, self.client.policy.dataset) as results:
+            yield from results
+
+
 class Peek:
     """A file, and small reads from it."""
 
-    def __init__(self, client: Client, folder: str, file: ObjectInfo, within: Cancellation) -> None:
-        self.name, self.url = urls.relative(folder, file.url), public_url(file.url)
-        if file.size is None:
-            raise ConfigurationError(f"The server gives no size for {self.url}. Read a local copy.")
-        self.size = file.size
-        self._client, self._file, self._within = client, file, within
+    def __init__(self, headers: Headers, file: ObjectInfo, within: Cancellation) -> None:
+        self.name, self.url = urls.relative(headers.folder, file.url), public_url(file.url)
+        self.size, self.version = size_of(file), file.version
+        self.notes_are_kept = headers.notebook.is_kept
+        self._headers, self._file, self._within = headers, file, within
         self._tail = b""
+
+    def noted(self, topic: str, find_out: Callable[[], Any]) -> Any:
+        """Reads belong in `find_out`. The topic must hold whatever else its result depends on."""
+        return self._headers.notebook.noted(self._file, topic, find_out)
 
     def head(self, count: int) -> bytes:
         return self.read(0, min(count, self.size))
@@ -42,26 +74,34 @@ class Peek:
             self._tail = self.read(start, self.size - len(self._tail)) + self._tail
         return self._tail[-count:]
 
-    def sibling(self, suffix: str) -> "Peek | None":
-        """The file beside this one whose name differs only in its suffix, if there is one."""
-        folder, stem = urls.parent(self._file.url), urls.base_name(self._file.url).rpartition(".")[0]
-        found = self._client.find(urls.join(folder, stem + suffix), self._within, ABSENT)
-        return Peek(self._client, folder, found, self._within) if found and found.size else None
+    def idx(self) -> "Peek | None":
+        """The file beside this one whose name ends in `.idx` instead, if there is one."""
+        headers, url = self._headers, self._file.url
+        if url in headers.beside:
+            found = headers.beside[url]
+        else:
+            found = headers.client.find(idx_url(url), self._within, ABSENT)
+        return Peek(headers, found, self._within) if found and found.size else None
+
+    def keep_as_companion(self) -> None:
+        self._headers.companions.append(self._file)
 
     def refuse_unless(self, expected: foreign.Kind | None, read_as: str) -> None:
         """Before calling the file damaged, see whether it is a healthy one of another kind."""
         foreign.refuse_unless(expected, self.head(foreign.HEAD_BYTES), self.url, read_as)
 
     def read(self, start: int, end: int) -> bytes:
-        return bytes(self._client.read(self._file, start, end, self._within)) if start < end else b""
+        if start >= end:
+            return b""
+        self._headers.requests += 1
+        return bytes(self._headers.client.read(self._file, start, end, self._within))
 
 
-def entries_of(
-    client: Client, folder: str, files: Sequence[ObjectInfo], entry: Callable[[Peek], T]
-) -> Iterator[T]:
-    def run(file: ObjectInfo, within: Cancellation) -> T:
-        return entry(Peek(client, folder, file, within))
+def size_of(file: ObjectInfo) -> int:
+    if file.size is None:
+        raise ConfigurationError(f"The server gives no size for {public_url(file.url)}. Read a local copy.")
+    return file.size
 
-    tasks = (Task(file.url, 0, functools.partial(run, file)) for file in files)
-    with Prefetcher(tasks, 0, _AT_ONCE, client.policy.dataset) as entries:
-        yield from entries
+
+def idx_url(url: str) -> str:
+    return urls.join(urls.parent(url), urls.base_name(url).rpartition(".")[0] + ".idx")

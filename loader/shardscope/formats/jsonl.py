@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from shardscope.decoding import json_values
@@ -21,7 +21,6 @@ _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MARK = codecs.BOM_UTF8
 _BLANK = b" \t\r" + _MARK
-_LIST_BYTES = 64 << 10  # as records, short lines take many times their size
 
 
 class JsonLines(NumberedFormat, ScannedFormat):
@@ -34,12 +33,10 @@ class JsonLines(NumberedFormat, ScannedFormat):
     unit = "line"
     first_number = 1
     kind = foreign.JSON_LINES
+    list_bytes = 64 << 10  # as records, short lines take many times their size
 
-    def records(
-        self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
-    ) -> Iterator[list[Any]]:
-        start, whole = Position(microshard.offset, microshard.mark), microshard.length == shard.size
-        return (run.records for run in self.scan(iter(data), url, start, _LIST_BYTES, whole))
+    def checks_whole(self, shard: Shard, microshard: Microshard) -> bool:
+        return microshard.length == shard.size
 
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
         from_start, runs = reader.offset == 0, self._runs(reader, url, mark, run_bytes)

@@ -12,7 +12,7 @@ from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import items, litdata_arrow, litdata_values, tokens
 from shardscope.formats.base import FormatOptions, allows_pickle
 from shardscope.formats.headers import Peek
-from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size
+from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size, noted_cuts
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Microshard, Shard
 
@@ -67,18 +67,19 @@ class Litdata(OwnIndexFormat):
 
         meta["tree"], level = config["data_spec"], config.get("compression_level")
         zstd = level in ("batch", "sample")
-        litdata_values.item_decoder(meta["fields"], meta["tree"], self._allow_pickle, file.url)
+        litdata_values.item_decoder(
+            meta["fields"], meta["tree"], self._allow_pickle or self.indexing, file.url
+        )
         unpacks = _UNPACKS if zstd or config.get("ipc_compression") else 1
         microshards = [Microshard(0, file.size, count, plain=size * unpacks)]
         if cut and not packed and (zstd or size * unpacks > items.WORTH_CUTTING):
-            if level != "batch" and litdata_arrow.ends_in_arrow(file.tail(8)):
-                meta["schema"], microshards = litdata_arrow.cut(file, count, unpacks)
+            if level != "batch" and file.noted("is arrow", lambda: litdata_arrow.ends_in_arrow(file.tail(8))):
+                topic = f"batches {count} {unpacks}"
+                meta["schema"], rows = file.noted(topic, lambda: litdata_arrow.cut(file, count, unpacks))
+                microshards = [Microshard(*row) for row in rows]
             else:
-                frame_samples, unpacks = (
-                    config.get("compression_batch_size"),
-                    _UNPACKS if level == "sample" else 1,
-                )
-                microshards = _cut(file, count, frame_samples, unpacks) or microshards
+                given = count, config.get("compression_batch_size"), _UNPACKS if level == "sample" else 1
+                microshards = noted_cuts(file, given, lambda: _cut(file, *given)) or microshards
         return Shard(file.name, file.size, None, meta), microshards
 
     def ranges(self, shard: Shard, microshard: Microshard) -> list[tuple[int, int]]:
@@ -119,6 +120,8 @@ class Litdata(OwnIndexFormat):
         return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes, offsets)
 
     def _token_microshards(self, file: Peek, listed: Listed, packed: bool) -> list[Microshard]:
+        if self.indexing:  # what makes a sample is for the reader to say
+            return []
         length = tokens.required_length(self._length)
         width = litdata_values.token_type(listed["config"]["data_format"])[0].itemsize
         start, total = items.table_bytes(listed["chunk_size"]), count_in(listed, "dim")

@@ -9,15 +9,14 @@ import numpy as np
 from shardscope.decoding.arrow_values import pyarrow
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import items
+from shardscope.formats.arrow_messages import BATCH, FILE_MAGIC, footer_blocks
 from shardscope.formats.arrow_rows import damage_named, rows
 from shardscope.formats.headers import Peek
 from shardscope.plan.manifest import Microshard
 
 _MARK = b"LDARW01\0"
 _ENDING = struct.Struct("<I6sI8s")  # the length of Arrow's footer, "ARROW1", the length of its file, the mark
-_FILE_MAGIC = b"ARROW1\0\0"
 _BATCH_ROWS = 256  # in all but the last; litdata's reader counts on it too
-_BLOCK = np.dtype([("at", "<i8"), ("head", "<i4"), ("padding", "<i4"), ("body", "<i8")])
 
 
 def ends_in_arrow(data: bytes | memoryview) -> bool:
@@ -33,27 +32,15 @@ def cut(file: Peek, count: int, unpacks: int) -> tuple[list[int], list[Microshar
     try:
         footer_bytes, _, arrow_bytes, _ = _ENDING.unpack(file.tail(_ENDING.size))
         start = file.size - 12 - arrow_bytes
-        blocks = _blocks(file.tail(footer_bytes + _ENDING.size))
+        blocks = footer_blocks(file.tail(footer_bytes + _ENDING.size), BATCH)
         offsets = start + np.append(blocks["at"], blocks["at"][-1] + blocks["head"][-1] + blocks["body"][-1])
-        places = [0, start + len(_FILE_MAGIC), *offsets.tolist(), file.size]
+        places = [0, start + len(FILE_MAGIC), *offsets.tolist(), file.size]
         if len(blocks) != -(-count // _BATCH_ROWS) or places != sorted(places):
             raise ValueError(f"it does not list the batches of {count} samples")
     except (struct.error, ValueError, IndexError) as error:
         raise CorruptDataError(f"The Arrow footer of {file.url} is damaged: {error}. Replace it.") from None
     firsts = np.minimum(np.arange(len(offsets)) * _BATCH_ROWS, count)
     return places[1:3], items.cut_at(offsets, firsts, offsets * unpacks)
-
-
-def _blocks(footer: bytes) -> Any:
-    """Where the record batches lie, which pyarrow does not tell: field 3 of a FlatBuffers table."""
-
-    def number(kind: str, at: int) -> int:
-        return int(struct.unpack_from(kind, footer, at)[0])
-
-    table = number("<I", 0)
-    field = table + number("<H", table - number("<i", table) + 4 + 2 * 3)
-    vector = field + number("<I", field)
-    return np.frombuffer(footer, _BLOCK, number("<I", vector), vector + 4)
 
 
 def cut_records(schema: memoryview, batches: memoryview, url: str, first: int) -> Iterator[list[Any]]:
@@ -68,7 +55,7 @@ def whole_records(chunk: memoryview, url: str) -> Iterator[list[Any]]:
     arrow = pyarrow()
     with damage_named(url):
         inner = chunk[-12 - int.from_bytes(chunk[-12:-8], "little") : -12]
-        if inner[: len(_FILE_MAGIC)] == _FILE_MAGIC:  # an IPC file is a stream between a magic and a footer
-            inner = inner[len(_FILE_MAGIC) :]
+        if inner[: len(FILE_MAGIC)] == FILE_MAGIC:  # an IPC file is a stream between a magic and a footer
+            inner = inner[len(FILE_MAGIC) :]
         options = arrow.ipc.IpcReadOptions(use_threads=False)
         return rows(arrow.ipc.open_stream(arrow.py_buffer(inner), options=options), url, 0)

@@ -17,7 +17,7 @@ from shardscope.formats import items
 from shardscope.formats.base import FormatOptions, allows_pickle
 from shardscope.formats.headers import Peek
 from shardscope.formats.numbered import unchanged
-from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size
+from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size, noted_cuts
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Microshard, Shard
 
@@ -113,18 +113,21 @@ class Mds(OwnIndexFormat):
         microshards = [Microshard(0, file.size, count, plain=count_in(listed["raw_data"], "bytes"))]
         # A hash is of the whole shard, and so is its compression.
         if cut and file.size > items.WORTH_CUTTING and not packed and not meta["hash"]:
-            offsets = items.offsets_in(file.head(items.table_bytes(count)), count, file.url)
-            microshards = items.cut_items(offsets, file.size, file.url)
+            microshards = noted_cuts(file, count, lambda: _cut(file, count))
         return Shard(file.name, file.size, None, meta), microshards
 
     def expected_hash(self, shard: Shard, microshard: Microshard) -> str:
         return str(shard.meta["hash"][1]) if shard.meta["hash"] else ""
 
     def hash_of(self, data: Sequence[memoryview], shard: Shard) -> str:
-        (whole,), algorithm = data, shard.meta["hash"][0]
+        algorithm = shard.meta["hash"][0]
         if algorithm in xxhash.algorithms_available:
-            return str(getattr(xxhash, algorithm)(whole).hexdigest())
-        return hashlib.new(str(algorithm), whole, usedforsecurity=False).hexdigest()
+            digest = getattr(xxhash, algorithm)()
+        else:
+            digest = hashlib.new(algorithm, usedforsecurity=False)
+        for part in data:
+            digest.update(part)
+        return str(digest.hexdigest())
 
     def records(
         self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
@@ -138,7 +141,7 @@ class Mds(OwnIndexFormat):
     def _column_decoders(self, columns: list[list[Any]], url: str) -> list[fields.Decode]:
         decoders: list[fields.Decode] = []
         for name, encoding, _ in columns:
-            if encoding == "pkl" and not self._allow_pickle:
+            if encoding == "pkl" and not (self._allow_pickle or self.indexing):
                 raise pickles.refused(f"The column {name!r} of {url}")
             if found := _NDARRAY.fullmatch(encoding):
                 shape = [int(size) for size in found[2].split(",")] if found[2] else None
@@ -150,6 +153,11 @@ class Mds(OwnIndexFormat):
                     f"The column {name!r} of {url} has the encoding {encoding!r}, which is not supported."
                 )
         return decoders
+
+
+def _cut(file: Peek, count: int) -> list[Microshard]:
+    offsets = items.offsets_in(file.head(items.table_bytes(count)), count, file.url)
+    return items.cut_items(offsets, file.size, file.url)
 
 
 def _quickest_hash(hashes: dict[str, str], url: str) -> list[str] | None:

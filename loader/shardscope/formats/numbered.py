@@ -23,7 +23,7 @@ def _decoded(record: Record) -> Any:
 
 
 class NumberedFormat(Format):
-    unit: ClassVar[str] = "number"  # as in "Sample 'line 12' of ..."
+    unit = "number"  # as in "Sample 'line 12' of ..."
     first_number: ClassVar[int] = 0  # in such a name
 
     def decoder(self) -> Callable[[Any], Any]:

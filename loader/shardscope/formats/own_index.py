@@ -3,18 +3,17 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError
 from shardscope.formats.compression import decompressed
-from shardscope.formats.headers import Peek, entries_of
+from shardscope.formats.headers import Headers, Peek
 from shardscope.formats.numbered import NumberedFormat
 from shardscope.formats.reader import ByteReader
-from shardscope.plan.manifest import Entry, Shard
+from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
-from shardscope.stream.client import Client
 from shardscope_telemetry.redact import public_url
 
 INDEX_NAME = "index.json"
@@ -42,6 +41,9 @@ class OwnIndexFormat(NumberedFormat):
     def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
         raise NotImplementedError
 
+    def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:
+        return bool(shard.meta["packed"])
+
     @classmethod
     def shards(cls, folder: str, index: bytes) -> list[tuple[list[str], Listed]]:
         with _blaming_index(folder):
@@ -54,9 +56,10 @@ class OwnIndexFormat(NumberedFormat):
         return shards
 
     def own_entries(
-        self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterator[Entry]:
         """Every shard if the index is among `files`, and otherwise just those."""
+        folder = headers.folder
         present = {urls.relative(folder, file.url): file for file in files}
         chosen: dict[str, Listed] = {}
         for names, listed in self.shards(folder, index or b""):
@@ -75,10 +78,16 @@ class OwnIndexFormat(NumberedFormat):
                 if not count_in(chosen[file.name], self.count_name):
                     if not file.size:
                         return Shard(file.name, 0), []
-                    _expect_no_samples(file)
+                    if not file.noted("is empty", lambda: _is_empty(file)):
+                        raise ValueError(f"it gives {file.name!r} no samples, and that shard has some")
                 return self.entry(file, chosen[file.name], len(chosen) <= MOST_SHARDS_TO_CUT)
 
-        return entries_of(client, folder, [present[name] for name in chosen], entry)
+        return headers.each([present[name] for name in chosen], entry)
+
+
+def noted_cuts(file: Peek, given: object, cut: Callable[[], list[Microshard]]) -> list[Microshard]:
+    """`given` is what the cuts depend on besides the file."""
+    return [Microshard(*row) for row in file.noted(f"cuts {given}", cut)]
 
 
 def expect_size(file: Peek, size: int) -> None:
@@ -90,13 +99,12 @@ def expect_size(file: Peek, size: int) -> None:
         )
 
 
-def _expect_no_samples(file: Peek) -> None:
+def _is_empty(file: Peek) -> bool:
     """Nothing else would check this count, since a shard without samples is never read."""
     plain = decompressed(iter([memoryview(file.head(_EMPTY_SHARD_BYTES))]), file.url)[1]
     with contextlib.suppress(CorruptDataError):
-        if ByteReader(plain).take(4) == bytes(4):
-            return
-    raise ValueError(f"it gives {file.name!r} no samples, and that shard has some")
+        return ByteReader(plain).take(4) == bytes(4)
+    return False
 
 
 def count_in(listed: Listed, name: str) -> int:

@@ -1,5 +1,7 @@
 """The rows of Parquet row groups, from the ranges of the file that were fetched."""
 
+import bisect
+import functools
 import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +22,9 @@ def parsed_footer(footer: bytes | memoryview) -> Any:
     return pyarrow("pyarrow.parquet").read_metadata(pyarrow().BufferReader(MAGIC + footer))
 
 
+_recent_footer = functools.lru_cache(maxsize=4)(parsed_footer)  # a file's microshards often come in a row
+
+
 class RowGroups:
     def __init__(
         self,
@@ -30,7 +35,7 @@ class RowGroups:
         row_bytes: int,
     ) -> None:
         self._url, self._columns = url, columns
-        self._metadata = metadata = parsed_footer(data[-1])
+        self._metadata = metadata = _recent_footer(bytes(data[-1]))
 
         def opened(int96_unit: str) -> Any:
             return pyarrow("pyarrow.parquet").ParquetFile(
@@ -92,7 +97,7 @@ class _Fetched(io.RawIOBase):
     """The ranges that were fetched, each at its place in the file. Nothing is made up for the gaps."""
 
     def __init__(self, ranges: list[tuple[int, int]], data: Sequence[memoryview]) -> None:
-        self._parts = list(zip(ranges, data, strict=True))
+        self._ranges, self._data = ranges, data
         self._size, self._at = ranges[-1][1], 0
 
     def readable(self) -> bool:
@@ -103,9 +108,14 @@ class _Fetched(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        parts = (
-            part[self._at - start :][:size] for (start, end), part in self._parts if start <= self._at < end
-        )
-        found = bytes(max(parts, key=len, default=b""))
-        self._at += len(found)
-        return found
+        end, parts = self._size if size < 0 else self._at + size, []
+        while self._at < end:
+            number = bisect.bisect_right(self._ranges, self._at, key=lambda span: span[0]) - 1
+            start, stop = self._ranges[number]
+            if not start <= self._at < stop or not (
+                part := self._data[number][self._at - start : end - start]
+            ):
+                break
+            parts.append(part)
+            self._at += len(part)
+        return b"".join(parts)

@@ -1,7 +1,7 @@
 """Sequential reads over chunks of any size."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from shardscope.errors import CorruptDataError
 
@@ -26,6 +26,20 @@ def peeked(chunks: Iterator[memoryview], count: int) -> tuple[bytes, Iterator[me
         yield from chunks
 
     return head, again()
+
+
+class Pieces(Sequence[memoryview]):
+    """A microshard that waits on disk, in small pieces that are read only when they are asked for."""
+
+    def __init__(self, ranges: list[tuple[int, int]], readers: list[Callable[[], memoryview]]) -> None:
+        self.ranges = ranges  # of each piece, in its shard
+        self._readers = readers
+
+    def __len__(self) -> int:
+        return len(self.ranges)
+
+    def __getitem__(self, number: int) -> memoryview:  # type: ignore[override]
+        return self._readers[number]()
 
 
 class ByteReader:

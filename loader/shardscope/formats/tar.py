@@ -1,13 +1,11 @@
 """WebDataset tars: adjacent members that share a key make one sample."""
 
 import itertools
-import operator
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from shardscope.decoding.fields import Decode, FieldDecoder
 from shardscope.errors import CorruptDataError
 from shardscope.formats import foreign
 from shardscope.formats.base import (
@@ -16,10 +14,9 @@ from shardscope.formats.base import (
     Position,
     Run,
     ScannedFormat,
-    allows_pickle,
-    own_decoders,
+    names_in,
 )
-from shardscope.formats.compression import inflated
+from shardscope.formats.keyed import KeyedFormat
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_members import CutInsideError, members
 from shardscope.formats.tar_stretch import Stretch, regular_stretch
@@ -32,7 +29,7 @@ _REPACK = "Unpack the shard, and pack it again with `tar --sort=name` or `shards
 Fields = tuple[str, ...]  # a sample's, with `__key__` and `__url__`
 
 
-class Tar(ScannedFormat):
+class Tar(KeyedFormat, ScannedFormat):
     name = "tar"
     suffixes = (
         ".tar",
@@ -44,24 +41,12 @@ class Tar(ScannedFormat):
         *(f".tar.{c}" for c in ("gz", "bz2", "xz", "zst", "zstd")),
     )
     kind = foreign.TAR
-    options = ("decode", "allow_pickle")
-    # Not a method, which would cost more: it is asked of every sample.
-    origin = staticmethod(operator.itemgetter("__key__", "__url__"))  # type: ignore[assignment]
+    options = ("decode", "allow_pickle", "fields")
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
-        self._decoders, self._allow_pickle = own_decoders(options), allows_pickle(options)
-
-    def decoder(self) -> Callable[[Any], Any] | None:
-        return None if self._decoders is None else self._field_decoder(self._decoders)
-
-    def value_decoder(self) -> Callable[[Any], Any]:
-        # Under `decode=`, bytes in a `.gz` field have been unpacked already.
-        return self._field_decoder({} if self._decoders is None else {"gz": bytes})
-
-    def _field_decoder(self, own: dict[str, Decode]) -> FieldDecoder:
-        limit = self.max_sample_bytes
-        return FieldDecoder(own, self._allow_pickle, limit, lambda data: inflated(data, limit, "it"))
+        names = names_in("fields", options.get("fields"), "jpg")
+        self._fields = names and {"__key__", "__url__", *(name.lower().lstrip(".") for name in names)}
 
     def runs(self, reader: ByteReader, url: str, mark: int, run_bytes: int, whole: bool) -> Iterator[Run]:
         records: list[Any] = []
@@ -102,6 +87,8 @@ class Tar(ScannedFormat):
             """Keeps no sample, so that a scan that waits holds none in memory."""
             nonlocal records, sample, key, run_end, seen, seen_before
             sample, key = {}, None
+            if self._fields:
+                records = list(map(self._narrowed, records))
             run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
             if len(seen) > _KEYS_REMEMBERED and not self.indexing:
                 seen_before, seen = seen, {}
@@ -122,7 +109,9 @@ class Tar(ScannedFormat):
             yield from zip(names[rest:], contents[rest:], ends[rest:], strict=True)
 
         try:
-            for name, data, end in members(reader, url, self.max_sample_bytes, whole, in_bulk):
+            for name, data, end in members(
+                reader, url, self.max_sample_bytes, whole, in_bulk, self._is_wanted
+            ):
                 if isinstance(data, Stretch):
                     end_sample()
                     at, fields = 0, tuple(data.samples[0])
@@ -172,6 +161,18 @@ class Tar(ScannedFormat):
             yield ended_run()
         if damage:
             raise damage
+
+    def _is_wanted(self, name: str) -> bool:
+        return not self._fields or _split_unusual(name)[1].lower() in self._fields
+
+    def _narrowed(self, record: Any) -> Any:
+        """A sample keeps its position whatever it has, so that `fields=` changes no order."""
+        if isinstance(record, Damaged) or not self._fields:
+            return record
+        if len(kept := {name: data for name, data in record.items() if name in self._fields}) > 2:
+            return kept
+        (key, url), has = self.origin(record), list(record)[2:]
+        return Damaged(f"Sample {key!r} of {url} has none of those in fields=. It has {has}.")
 
 
 def _split_unusual(name: str) -> tuple[str, str]:

@@ -39,11 +39,13 @@ def members(
     max_bytes: int,
     whole: bool,
     in_bulk: Callable[[list[str], list[bytes], list[int]], Iterator[tuple[str, T, int]]],
+    is_wanted: Callable[[str], bool],
 ) -> Iterator[tuple[str, bytes | Unreadable | T | None, int]]:
     """Each file's name, data and end offset. `whole` demands the end-of-archive marker.
 
     Where many small members were read at once, what `in_bulk` makes of them comes in their place. Any other
     that is not small is first announced, with None for its data, so that the caller can pause before it.
+    The data of a member that is not wanted may be left out.
     """
     checksums: dict[bytes, int] = {}
     extension: dict[bytes, bytes] = {}
@@ -103,7 +105,7 @@ def members(
         if kind in _EXTENSION_TYPES:
             extension |= _read_extension(reader, url, kind, size)
         else:
-            yield from _uncommon_member(reader, url, raw_name, kind, size, extension, max_bytes)
+            yield from _uncommon_member(reader, url, raw_name, kind, size, extension, max_bytes, is_wanted)
             extension = {}
         view, at, limit, base = reader.view, reader.at, len(reader.view), reader.base
 
@@ -116,6 +118,7 @@ def _uncommon_member(
     size: int,
     extension: dict[bytes, bytes],
     max_bytes: int,
+    is_wanted: Callable[[str], bool],
 ) -> Iterator[tuple[str, bytes | Unreadable | None, int]]:
     offset = reader.offset - BLOCK
     raw_name = extension.get(b"GNU.sparse.name") or extension.get(b"path") or raw_name
@@ -137,7 +140,7 @@ def _uncommon_member(
     if is_file and size > _SMALL:
         yield name, None, 0
     try:
-        data = _content(reader, url, name, kind, size, extension, max_bytes)
+        data = _content(reader, url, name, kind, size, extension, max_bytes if is_wanted(name) else None)
     except CorruptDataError as damage:
         error = CutInsideError(str(damage))
         error.member = name
@@ -153,11 +156,13 @@ def _content(
     kind: int,
     size: int,
     extension: dict[bytes, bytes],
-    max_bytes: int,
+    max_bytes: int | None,  # None passes over the data
 ) -> bytes | Unreadable:
     end = reader.offset + size + -size % BLOCK
     data: bytes | Unreadable
-    if size > max_bytes:
+    if max_bytes is None:
+        data = b""
+    elif size > max_bytes:
         data = Unreadable(
             f"{name!r} has {size} bytes, more than max_sample_bytes={max_bytes}; raise that to read it"
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardscope.errors import ConfigurationError, CorruptDataError
+from shardscope.formats import foreign, megatron
 from shardscope.formats.headers import Peek
 
 _LLM_C = struct.Struct("<iii1012x")  # magic, version, tokens
@@ -22,27 +23,42 @@ _LLM_C_OTHERS = {
     20240803: "model weights",
 }
 _LIT_GPT = struct.Struct("<7sQBQ")  # magic, version, type, tokens
-_MEGATRON = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents
 # By the numbers that Megatron, its forks and Lit-GPT give them. 6 and 7 are floats.
 _NUMBERED_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 
 
 class Layout(NamedTuple):
     start: int
-    dtype: np.dtype[Any]
+    dtype: str  # with its byte order, as in "<u2"
     tokens: int
     told_by: str
 
 
-def layout_of(file: Peek, head: bytes) -> Layout | None:
-    """None for a raw file. `head` is its first bytes."""
-    layout = _npy(file, head) or _llm_c(file, head) or _lit_gpt(file, head) or _megatron(file)
-    if layout and layout.start + layout.tokens * layout.dtype.itemsize != file.size:
+class Look(NamedTuple):
+    layout: Layout | None  # None for a raw file
+    kind: foreign.Kind | None = None  # what a raw file seems to be, by its first bytes
+    idx: Peek | None = None  # Megatron's
+
+
+def look_at(file: Peek) -> Look:
+    def from_head() -> tuple[Layout | None, foreign.Kind | None]:
+        head = file.head(foreign.HEAD_BYTES)
+        layout = _npy(file, head) or _llm_c(file, head) or _lit_gpt(file, head)
+        return layout, None if layout else foreign.kind_of(head)
+
+    found, kind = file.noted("head", from_head)
+    idx = file.idx() if not found and file.name.lower().endswith(".bin") else None
+    if idx is not None:
+        found = idx.noted(f"tokens {file.size}", lambda: _megatron(file, idx))
+    if not found:
+        return Look(None, kind and foreign.Kind(*kind))
+    layout = Layout(*found)
+    if layout.start + layout.tokens * (dtype := np.dtype(layout.dtype)).itemsize != file.size:
         raise CorruptDataError(
-            f"{file.url} has {file.size} bytes, which does not fit the {layout.tokens} {layout.dtype} tokens "
+            f"{file.url} has {file.size} bytes, which does not fit the {layout.tokens} {dtype} tokens "
             f"that its {layout.told_by} promises. It was cut short or appended to: save it again."
         )
-    return layout
+    return Look(layout, None, idx)
 
 
 def _npy(file: Peek, head: bytes) -> Layout | None:
@@ -59,7 +75,7 @@ def _npy(file: Peek, head: bytes) -> Layout | None:
             f"{file.url} holds {dtype}{' in Fortran order' if by_column else ''}, and tokens are "
             "integers in C order. Save it as such, or leave it out with a glob."
         )
-    return Layout(stream.tell(), dtype, math.prod(shape), "header")
+    return Layout(stream.tell(), dtype.str, math.prod(shape), "header")
 
 
 def _llm_c(file: Peek, head: bytes) -> Layout | None:
@@ -72,33 +88,26 @@ def _llm_c(file: Peek, head: bytes) -> Layout | None:
         )
     if magic not in _LLM_C_TYPES:
         return None
-    return Layout(_LLM_C.size, np.dtype(_LLM_C_TYPES[magic]), tokens, "llm.c header")
+    return Layout(_LLM_C.size, _LLM_C_TYPES[magic], tokens, "llm.c header")
 
 
 def _lit_gpt(file: Peek, head: bytes) -> Layout | None:
     if not head.startswith(b"LITPKDS") or len(head) < _LIT_GPT.size:
         return None
     _, _, code, tokens = _LIT_GPT.unpack_from(head)
-    return Layout(_LIT_GPT.size, _numbered_type(code, file), tokens, "Lit-GPT header")
+    return Layout(_LIT_GPT.size, _numbered_type(code, file).str, tokens, "Lit-GPT header")
 
 
-def _megatron(file: Peek) -> Layout | None:
-    index = file.sibling(".idx") if file.name.lower().endswith(".bin") else None
-    if index is None or not (head := index.head(_MEGATRON.size)).startswith(b"MMIDIDX\0\0"):
+def _megatron(file: Peek, idx: Peek) -> Layout | None:
+    if (head := megatron.head_of(idx)) is None:
         return None
-    if len(head) < _MEGATRON.size:
-        raise CorruptDataError(f"{index.url} is cut short. Restore it.")
-    _, _, code, sequences, documents = _MEGATRON.unpack(head)
-    dtype = _numbered_type(code, index)
+    dtype = _numbered_type(head.type, idx)
     tokens = file.size // dtype.itemsize
-    # Lengths (int32) and offsets (int64) follow. Forks lay them out in other ways, which the size shows.
-    offsets_at = _MEGATRON.size + 4 * sequences
-    if sequences and index.size - (offsets_at + 8 * sequences + 8 * documents) in (0, sequences):
-        last_at = offsets_at + 8 * (sequences - 1)
-        (length,) = struct.unpack("<i", index.read(offsets_at - 4, offsets_at))
-        (offset,) = struct.unpack("<q", index.read(last_at, last_at + 8))
+    if head.sequences and head.fits(idx.size):
+        (length,) = struct.unpack("<i", idx.read(head.offsets_at - 4, head.offsets_at))
+        (offset,) = struct.unpack("<q", idx.read(head.documents_at - 8, head.documents_at))
         tokens = offset // dtype.itemsize + length
-    return Layout(0, dtype, tokens, "Megatron index")
+    return Layout(0, dtype.str, tokens, "Megatron index")
 
 
 def _numbered_type(code: int, file: Peek) -> np.dtype[Any]:

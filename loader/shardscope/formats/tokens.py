@@ -1,4 +1,4 @@
-"""Token files, raw or with a header: a sample is a block of `sequence_length` tokens."""
+"""Token files, raw or with a header: a sample is a block of `sequence_length` tokens, or a document."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -7,16 +7,15 @@ import numpy as np
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats import foreign
+from shardscope.formats import foreign, megatron
 from shardscope.formats.base import RUN_BYTES, FormatOptions
-from shardscope.formats.headers import Peek, entries_of
+from shardscope.formats.headers import Headers, Peek
 from shardscope.formats.numbered import NumberedFormat, numbered, unchanged
 from shardscope.formats.reader import ByteReader
-from shardscope.formats.token_headers import Layout, layout_of
+from shardscope.formats.token_headers import Layout, look_at
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import Sizing, apportion
 from shardscope.storage.base import ObjectInfo
-from shardscope.stream.client import Client
 
 _MOST_AT_ONCE = 4096
 
@@ -25,22 +24,28 @@ class Tokens(NumberedFormat):
     name = "tokens"
     suffixes = (".npy", ".bin")
     options = ("sequence_length", "dtype")
-    unit = "block"
 
     def __init__(self, options: FormatOptions) -> None:
         super().__init__(options)
-        self._length = required_length(options.get("sequence_length"))
+        self._length = None if (length := options.get("sequence_length")) is None else required_length(length)
+        self.unit = "document" if self._length is None else "block"
         self._dtype = None if options.get("dtype") is None else _integer_type(options["dtype"])
 
     def own_entries(
-        self, client: Client, folder: str, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterable[Entry]:
-        return entries_of(client, folder, files, self._entry)
+        return headers.each(files, self._entry)
+
+    def companions(self, shard: Shard, microshard: Microshard) -> list[tuple[str, int, int]]:
+        return megatron.idx_ranges(shard, microshard) if self._length is None else []
 
     def records(
         self, data: Sequence[memoryview], url: str, shard: Shard, microshard: Microshard
     ) -> Iterator[list[Any]]:
-        return blocks(ByteReader(iter(data)), np.dtype(shard.meta["dtype"]), unchanged, url, microshard)
+        dtype = np.dtype(shard.meta["dtype"])
+        if self._length is None:
+            return megatron.documents(data, dtype, url, microshard, self.max_sample_bytes)
+        return blocks(ByteReader(iter(data)), dtype, unchanged, url, microshard)
 
     def misread_before(self, shards: Sequence[Shard]) -> str:
         if shard := next((shard for shard in shards if "header" in shard.meta), None):
@@ -54,26 +59,43 @@ class Tokens(NumberedFormat):
         )
 
     def _entry(self, file: Peek) -> Entry:
-        head = file.head(foreign.HEAD_BYTES)
-        layout = layout_of(file, head) or self._raw_layout(file, head)
+        look = look_at(file)
+        if self._length is None and look.idx is None:
+            if self.indexing:  # what makes a sample is for the reader to say
+                return Shard(file.name, file.size), []
+            required_length(None)
+        layout = look.layout or self._raw_layout(file, look.kind)
         if layout is None:
             return Shard(file.name, 0), []
-        if self._dtype is not None and self._dtype.name != layout.dtype.name:
+        dtype = np.dtype(layout.dtype)
+        if self._dtype is not None and self._dtype.name != dtype.name:
             raise ConfigurationError(
-                f"{file.url} holds {layout.dtype}, not {self._dtype}, as its {layout.told_by} says. "
+                f"{file.url} holds {dtype}, not {self._dtype}, as its {layout.told_by} says. "
                 "Leave out dtype=."
             )
-        meta = {"dtype": layout.dtype.str}
+        if self._length is None and look.idx is not None:
+            return self._documents(file, look.idx, dtype)
+        meta = {"dtype": dtype.str}
         if layout.start and (layout.told_by != "header" or file.name.lower().endswith(".bin")):
             meta["header"] = layout.told_by  # only where a release has misread it, since the id hashes this
         shard = Shard(file.name, file.size, None, meta)
-        return shard, block_microshards(layout.start, layout.tokens, self._length, layout.dtype.itemsize)
+        return shard, block_microshards(
+            layout.start, layout.tokens, required_length(self._length), dtype.itemsize
+        )
 
-    def _raw_layout(self, file: Peek, head: bytes) -> Layout | None:
+    def _documents(self, file: Peek, idx: Peek, dtype: np.dtype[Any]) -> Entry:
+        try:
+            return megatron.documents_entry(file, idx, dtype)
+        except ConfigurationError:
+            if not self.indexing:
+                raise
+            return Shard(file.name, file.size), []  # it can still be read in blocks
+
+    def _raw_layout(self, file: Peek, kind: foreign.Kind | None) -> Layout | None:
         """None for an empty file of no known type."""
         # Tokens of one byte may spell anything, and wider ones may start like a short magic number.
-        kind, is_bytes = foreign.kind_of(head), self._dtype is not None and self._dtype.itemsize == 1
-        if kind is foreign.LFS_POINTER or (kind is foreign.WEB_PAGE and not is_bytes):
+        is_bytes = self._dtype is not None and self._dtype.itemsize == 1
+        if kind and (kind == foreign.LFS_POINTER or (kind == foreign.WEB_PAGE and not is_bytes)):
             raise foreign.refusal(kind, file.url, "tokens")
         if self._dtype is None and not file.size:
             return None
@@ -87,14 +109,12 @@ class Tokens(NumberedFormat):
                 f"{file.url} has {file.size} bytes, which is no whole number of {self._dtype} tokens. "
                 "It is cut short, or dtype= is wrong."
             )
-        return Layout(0, self._dtype, file.size // self._dtype.itemsize, "dtype=")
+        return Layout(0, self._dtype.str, file.size // self._dtype.itemsize, "dtype=")
 
 
 def required_length(value: int | None) -> int:
     if value is None:
-        raise ConfigurationError(
-            "These are tokens, which need no index. Say how many make a sample, as in sequence_length=2048."
-        )
+        raise ConfigurationError("These are tokens. Say how many make a sample, as in sequence_length=2048.")
     return checks.whole_number("sequence_length", value, 1)
 
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import io
 import json
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,10 +20,13 @@ from shardscope.plan import stable, versions
 
 MANIFEST_NAME = "_shardscope.manifest"
 VERSION = 1
+BLOCK_BYTES = 8 << 20
 
 _NUMBERS = ("offset", "length", "samples", "tokens", "mark", "plain")
 _ROW = np.dtype([*((name, "<i8") for name in _NUMBERS), ("sha256", "V32")])
+_PACKED_ROW = struct.Struct("<6q32s")
 _NO_HASH = bytes(32)
+_BLOCKS_VERSION = 1
 
 
 class Microshard(NamedTuple):
@@ -37,12 +41,37 @@ class Microshard(NamedTuple):
     sha256: str = ""
 
 
-@dataclass(frozen=True)
+class EntryPoint(NamedTuple):
+    """A zstd frame or a gzip member, from which a compressed shard can be read."""
+
+    offset: int
+    plain: int  # the same place, in the decompressed data
+    record: int  # where a record starts, there or soon after
+    mark: int
+    samples: int  # before that record
+
+
+class Blocks(NamedTuple):
+    """What it takes to verify a large compressed shard as it streams, and to start in its middle."""
+
+    size: int
+    sha256: str  # of each block, one after another
+    entry_points: Sequence[EntryPoint]
+
+    def hash_at(self, offset: int) -> str:
+        return self.sha256[64 * (offset // self.size) :][:64]
+
+
+@dataclass(frozen=True, slots=True)
 class Shard:
     name: str  # relative to the dataset's folder
     size: int
     version: str | None = None  # when it was indexed
     meta: Mapping[str, Any] = field(default_factory=dict)  # the format's own, as JSON
+    blocks: Blocks | None = field(default=None, compare=False)  # outside the id, so that they can be added
+
+    def facts(self) -> dict[str, Any]:
+        return {"name": self.name, "size": self.size, "version": self.version, "meta": self.meta}
 
 
 Entry = tuple[Shard, Sequence[Microshard]]
@@ -50,13 +79,18 @@ Entry = tuple[Shard, Sequence[Microshard]]
 
 def entry_line(entry: Entry) -> bytes:
     shard, microshards = entry
-    return json.dumps({**vars(shard), "microshards": microshards}, separators=(",", ":")).encode() + b"\n"
+    fields = shard.facts() | {"microshards": microshards} | ({"blocks": shard.blocks} if shard.blocks else {})
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def parse_entry(line: bytes | bytearray) -> Entry:
+def parse_entry(line: bytes | bytearray, with_blocks: bool = True) -> Entry:
     """Raises ValueError, LookupError or TypeError if the line is damaged."""
     fields = json.loads(line)
-    shard = Shard(fields["name"], fields["size"], fields["version"], fields["meta"])
+    blocks = None
+    if with_blocks and "blocks" in fields:
+        size, sha256, points = fields["blocks"]
+        blocks = Blocks(size, sha256, [EntryPoint(*point) for point in points])
+    shard = Shard(fields["name"], fields["size"], fields["version"], fields["meta"], blocks)
     microshards = [Microshard(*row) for row in fields["microshards"]]
     for each in microshards:
         if min(each[:6]) < 0 or each.offset + each.length > shard.size or len(each.sha256) not in (0, 64):
@@ -72,8 +106,8 @@ class Manifest:
         for shard, microshards in entries:
             if ".." in str.split(shard.name, "/") or shard.name[:1] in ("", "/") or "\0" in shard.name:
                 raise CorruptDataError(f"The shard name {shard.name!r} leads outside the dataset's folder.")
-            kept = [(*m[:6], bytes.fromhex(m.sha256) or _NO_HASH) for m in microshards if m.samples]
-            rows += np.array(kept, _ROW).tobytes()
+            kept = [m for m in microshards if m.samples]
+            rows += b"".join(_PACKED_ROW.pack(*m[:6], bytes.fromhex(m.sha256)) for m in kept)
             self.shards.append(shard)
             firsts.append(firsts[-1] + len(kept))
         self.table = np.frombuffer(rows, _ROW)
@@ -121,7 +155,13 @@ class Manifest:
             "samples": self.samples,
             "id": self.id,
         }
+        if digest := self._blocks_digest():
+            head["blocks"] = {"version": _BLOCKS_VERSION, "id": digest}
         return json.dumps(head).encode() + b"\n" + b"".join(map(entry_line, self.entries()))
+
+    def _blocks_digest(self) -> str | None:
+        blocks = [(shard.name, shard.blocks) for shard in self.shards if shard.blocks]
+        return stable.digest(blocks) if blocks else None
 
     @classmethod
     def loads(cls, data: bytes | bytearray, url: str) -> "Manifest":
@@ -136,10 +176,12 @@ class Manifest:
                     f"The dataset beside {url} is still being written, or its writer was interrupted. "
                     "Wait for the writer, or write the dataset again."
                 )
-            manifest = cls(head["format"], (parse_entry(line) for line in lines if line.strip()))
-            if manifest.id != head["id"]:
+            # A reader can do without blocks, so those of a later version are passed over.
+            known = "blocks" in head and head["blocks"]["version"] == _BLOCKS_VERSION
+            manifest = cls(head["format"], (parse_entry(line, known) for line in lines if line.strip()))
+            if manifest.id != head["id"] or (known and manifest._blocks_digest() != head["blocks"]["id"]):
                 raise ValueError("it was cut or edited")
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError, struct.error) as error:
             raise CorruptDataError(
                 f"The manifest {url} is damaged: {error}. Run `shardscope index` again."
             ) from None

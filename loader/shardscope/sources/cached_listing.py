@@ -56,7 +56,7 @@ def discover_with_cache(
         for refresher in set(map(client.refresher, locations)) if stored else ():
             if refresher and (outage := refresher.outage(_OFFLINE_SECONDS)):
                 raise UnavailableError(outage)
-        catalog = discover(asking, locations, manifest, options)
+        catalog = discover(asking, locations, manifest, options, cache)
         if catalog.manifest is None:
             catalog = dataclasses.replace(catalog, files=described(asking, catalog.files))
     except UnavailableError as error:
@@ -64,7 +64,7 @@ def discover_with_cache(
             raise
         known = known or parse_listing(stored, locations)
         if known is None:  # it is damaged, so the store is worth the usual wait
-            return discover(client, locations, manifest, options)
+            return discover(client, locations, manifest, options, cache)
         events.note("warning", "The store is out of reach, so the cached listing is used.", cause=str(error))
         client.policy.reached.update(map(urls.origin, locations))  # it has answered before: wait for misses
         return dataclasses.replace(known, offline=True)
@@ -82,7 +82,17 @@ def parse_listing(data: bytes, locations: list[str]) -> Catalog | None:
         manifest = Manifest.loads(rest, "in the cache") if rest else None
         typed = all(isinstance(file.url, str) and isinstance(file.size, int | None) for file in files)
         if typed and head["format"] in FORMATS and (manifest is None or len(manifest.shards) == len(files)):
-            return Catalog(head["format"], _with_secrets(files, locations), manifest)
+            companions = _with_secrets(
+                [ObjectInfo(*facts) for facts in head.get("companions", ())], locations
+            )
+            indexed = bool(head.get("indexed", manifest is not None))
+            return Catalog(
+                head["format"],
+                _with_secrets(files, locations),
+                manifest,
+                indexed=indexed,
+                companions=companions,
+            )
     return None
 
 
@@ -95,8 +105,12 @@ def _storable(url: str) -> str:
 
 
 def _serialized(catalog: Catalog) -> bytes:
-    files = [file._replace(url=_storable(file.url)) for file in catalog.files]
+    files, companions = (
+        [file._replace(url=_storable(file.url)) for file in each]
+        for each in (catalog.files, catalog.companions)
+    )
     head = versions.header("catalog", 1) | {"format": catalog.format, "files": files}
+    head |= {"indexed": catalog.indexed, "companions": companions}
     manifest = b"" if catalog.manifest is None else catalog.manifest.dumps()
     return json.dumps(head).encode() + b"\n" + manifest
 

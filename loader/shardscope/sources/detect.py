@@ -10,6 +10,7 @@ from shardscope.formats.base import Format, FormatOptions
 from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
 from shardscope.sources import unread_kinds
 from shardscope.sources.listing import Selection
+from shardscope.sources.notes import Notes
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
@@ -17,10 +18,15 @@ from shardscope.stream.client import Client
 from shardscope_telemetry.redact import public_url
 
 _NO_SHARDS = re.compile(rb'"(shards|chunks)"\s*:\s*\[\s*\]')
-# Megatron saves these arrays of positions beside its tokens.
-_MEGATRON_CACHE = re.compile(
-    r"(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset(_sample)?)_index)\.npy$"
-)
+# What a format's writers leave beside the data, under the same suffix.
+_BY_PRODUCTS = {
+    # Megatron's arrays of positions.
+    "tokens": re.compile(
+        r"(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset(_sample)?)_index)\.npy$"
+    ),
+    # What `map`, `filter` and `shuffle` of Hugging Face's datasets have made of it.
+    "arrow": re.compile(r"/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"),
+}
 
 
 class Detected(NamedTuple):
@@ -39,15 +45,19 @@ def make_format(name: str, options: FormatOptions) -> Format:
 
 def shards_of(selection: Selection, format: str) -> list[ObjectInfo]:
     """Stray files, such as `_SUCCESS` or a README, are passed over."""
-    shards = [file for file in selection.files if file.url in selection.named or _has_suffix(file, format)]
-    if format != "tokens":
-        return shards
-    return [file for file in shards if file.url in selection.named or not _MEGATRON_CACHE.search(file.url)]
+    made = _BY_PRODUCTS.get(format)
+    return [
+        file
+        for file in selection.files
+        if file.url in selection.named or (_has_suffix(file, format) and not (made and made.search(file.url)))
+    ]
 
 
-def detect(client: Client, selection: Selection, chosen: str | None) -> Detected:
+def detect(client: Client, selection: Selection, chosen: str | None, notes: Notes) -> Detected:
     if chosen is not None:
         checks.one_of("format", chosen, FORMATS)
+        if FORMATS[chosen].file_a_sample and (selection.files or selection.hidden):
+            return Detected(chosen, sorted(selection.files + selection.hidden))
     candidates = [FORMATS[chosen]] if chosen else list(FORMATS.values())
     with_index = [each for each in candidates if issubclass(each, OwnIndexFormat)]
     visible = selection.files
@@ -55,7 +65,7 @@ def detect(client: Client, selection: Selection, chosen: str | None) -> Detected
     chunks = [file for file in visible if any(_is_chunk(file, each) for each in with_index)]
     others = set(visible) - set(chunks)
     present = [each.name for each in candidates if any(_has_suffix(file, each.name) for file in others)]
-    found = _by_own_index(client, selection, with_index, chunks)
+    found = _by_own_index(client, selection, with_index, chunks, notes)
     if found:
         present.insert(0, found.format)
     if len(present) > 1:
@@ -65,7 +75,7 @@ def detect(client: Client, selection: Selection, chosen: str | None) -> Detected
         )
     if found:
         return found
-    if selection.whole_folder and not urls.abilities(selection.root).lists:
+    if selection.whole_folder and not present and not urls.abilities(selection.root).lists:
         client.list(selection.root)  # raises, saying what to do instead
     if present:
         shards = shards_of(selection, present[0])
@@ -93,7 +103,8 @@ def detect(client: Client, selection: Selection, chosen: str | None) -> Detected
     examples = ", ".join(repr(urls.base_name(file.url)) for file in selection.files[:3])
     raise NotFoundError(
         f"{public_url(selection.root)} holds no {chosen or 'known'} shards, only files such as {examples}. "
-        "Match shards that have other names with a glob, or make shards with `shardscope pack`."
+        "Match shards that have other names with a glob. If each file is a sample, pass "
+        'format="files", or make shards with `shardscope pack`.'
     )
 
 
@@ -120,15 +131,25 @@ def _is_chunk(file: ObjectInfo, format: type[OwnIndexFormat]) -> bool:
 
 
 def _by_own_index(
-    client: Client, selection: Selection, candidates: list[type[OwnIndexFormat]], chunks: list[ObjectInfo]
+    client: Client,
+    selection: Selection,
+    candidates: list[type[OwnIndexFormat]],
+    chunks: list[ObjectInfo],
+    notes: Notes,
 ) -> Detected | None:
     """The index is among the files found if the whole dataset is meant, and not just some of its shards."""
     root, url = selection.root, urls.join(selection.root, INDEX_NAME)
     some = bool(chunks) and not selection.whole_folder
     if not candidates or not (some or not selection.files or any(f.url == url for f in selection.files)):
         return None
-    stored = client.read_whole(url, absent=ABSENT)
-    index = bytes(stored or b"")
+
+    def read() -> str | None:  # as text of a character a byte, which notes can hold
+        data = client.read_whole(url, absent=ABSENT)
+        return None if data is None else data.decode("latin-1")
+
+    listed = next((file for file in selection.files if file.url == url), None)
+    stored = notes.noted(listed, "text", read) if listed else read()
+    index = (stored or "").encode("latin-1")
     format = next((each for each in candidates if each.wrote(index)), None)
     if format is None and stored is not None and chunks:
         raise _damaged_index(root)

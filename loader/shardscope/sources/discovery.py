@@ -4,15 +4,19 @@ import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from shardscope.cache.cache import CacheAccess
 from shardscope.errors import ConfigurationError, NotFoundError, ObjectChangedError
 from shardscope.formats import FORMATS
-from shardscope.formats.base import FormatOptions, ScannedFormat
+from shardscope.formats.base import Format, FormatOptions, ScannedFormat
+from shardscope.formats.headers import Headers
+from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
-from shardscope.sources import listing, naming, tables
+from shardscope.sources import listing, naming, notes, tables
 from shardscope.sources.detect import detect, holds_empty_index, make_format, shards_of
 from shardscope.sources.listing import Selection
+from shardscope.sources.notes import Notes
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
@@ -27,6 +31,8 @@ from shardscope_telemetry.redact import public_url
 ManifestChoice = urls.Location | bool | None
 
 _MOST_FOLDERS = 16
+_MANY_REQUESTS = 100
+_PREVIEWED_FILES = 16
 INDEX_AGAIN = "Run `shardscope index` again."
 UNUSED_MANIFESTS = (
     "Only some of the sources have a manifest, so none is used and no hash is checked. "
@@ -41,31 +47,47 @@ class Catalog:
     manifest: Manifest | None
     added: tuple[str, ...] = ()  # shards that the manifest does not know
     offline: bool = False  # the store was out of reach, so this came from the cache
+    indexed: bool = False  # by `shardscope index` or a writer
+    companions: list[ObjectInfo] = field(default_factory=list)  # see `Format.companions`
+    unopened: list[ObjectInfo] = field(default_factory=list)  # shards that a preview left out
+
+
+@dataclass(frozen=True)
+class _Search:
+    client: Client
+    options: FormatOptions
+    cache: CacheAccess | None
+    preview: bool
 
 
 def discover(
-    client: Client, locations: list[str], manifest: ManifestChoice, options: FormatOptions
+    client: Client,
+    locations: list[str],
+    manifest: ManifestChoice,
+    options: FormatOptions,
+    cache: CacheAccess | None = None,
+    preview: bool = False,
 ) -> Catalog:
+    """A `preview` leaves out all but the first shards, if each would need a look at its header."""
     apart = listing.select(client, locations)
     apart = [each for each in apart if not holds_empty_index(client, each)] or apart
     with tables.refusing_enclosing(client, [pair for each in apart for pair in each.maybe_table.items()]):
-        return _catalog_of_all(client, apart, manifest, options)
+        return _catalog_of_all(_Search(client, options, cache, preview), apart, manifest)
 
 
-def _catalog_of_all(
-    client: Client, apart: list[Selection], manifest: ManifestChoice, options: FormatOptions
-) -> Catalog:
+def _catalog_of_all(search: _Search, apart: list[Selection], manifest: ManifestChoice) -> Catalog:
     selections = listing.merged(apart)
-    if manifest in (None, True) and len(selections) < len(apart) <= _MOST_FOLDERS:
+    is_loose = search.options.get("format") == "files"  # whose labels are the folders under the common one
+    if manifest in (None, True) and not is_loose and len(selections) < len(apart) <= _MOST_FOLDERS:
         # Shards from a few folders may have a manifest in each, rather than one above them all.
-        catalogs = [_catalog_of(client, selection, None, options) for selection in apart]
+        catalogs = [_catalog_of(search, selection, None) for selection in apart]
         if all(catalog.manifest is not None for catalog in catalogs):
             return _joined(catalogs)
     if len(selections) > 1 and not isinstance(manifest, bool | None):
         raise ConfigurationError(
             "manifest= goes with one folder. Index each in place, or blend them with mix()."
         )
-    return _joined([_catalog_of(client, selection, manifest, options) for selection in selections])
+    return _joined([_catalog_of(search, selection, manifest) for selection in selections])
 
 
 def manifest_url(location: urls.Location) -> str:
@@ -75,26 +97,72 @@ def manifest_url(location: urls.Location) -> str:
     return urls.join(url, MANIFEST_NAME) if is_folder else url
 
 
-def _catalog_of(
-    client: Client, selection: Selection, choice: ManifestChoice, options: FormatOptions
-) -> Catalog:
+def _catalog_of(search: _Search, selection: Selection, choice: ManifestChoice) -> Catalog:
+    client, chosen = search.client, search.options.get("format")
     stored = _stored_manifest(client, selection, choice)
-    usable = stored is not None and options.get("format") in (None, stored.format)
-    if stored is not None and usable and (catalog := _with_manifest(selection, stored)):
+    if (
+        isinstance(stored, Manifest)
+        and chosen in (None, stored.format)
+        and (catalog := _with_manifest(selection, stored))
+    ):
         return catalog
-    if choice not in (None, False):
-        raise NotFoundError(
-            f"No manifest covers {public_url(selection.root)}. Make one with `shardscope index`."
-        )
-    name, shards, index = detect(client, selection, options.get("format"))
-    format = make_format(name, options)
+    known = stored if isinstance(stored, Notes) else Notes(selection.root)
+    uncovered = NotFoundError(
+        f"No manifest covers {public_url(selection.root)}. Make one with `shardscope index`."
+    )
+    if choice not in (None, False) and not known.is_stored:
+        raise uncovered
+    if search.cache:
+        known.read_cache(client, search.cache)
+    if not selection.files and INDEX_NAME not in known.names():  # a web server, which cannot list them
+        selection.files = [ObjectInfo(urls.join(selection.root, name)) for name in known.names()]
+    name, shards, index = detect(client, selection, chosen, known)
+    format = make_format(name, search.options)
     if isinstance(format, ScannedFormat):
+        if choice not in (None, False):
+            raise uncovered
         return Catalog(name, shards, None)
-    shards = described(client, shards)
-    entries = format.own_entries(client, selection.root, shards, index)
-    own = Manifest(name, _named_apart(selection.root, shards, entries))
-    files = _located(selection.root, own, shards, "Restore it, or write the dataset again.")
-    return Catalog(name, described(client, files), own)
+    unopened: list[ObjectInfo] = []
+    if search.preview and not (
+        format.file_a_sample or isinstance(format, OwnIndexFormat) or known.knows(shards[0])
+    ):
+        shards, unopened = shards[:_PREVIEWED_FILES], shards[_PREVIEWED_FILES:]
+    headers = Headers(client, selection.root, known, selection.beside)
+    catalog = counted(format, headers, shards, index)
+    if search.cache:
+        known.write_cache(
+            client,
+            search.cache,
+            name,
+            selection.files if selection.whole_folder and selection.files else None,
+        )
+    if not search.preview:
+        _say_what_index_would_save(headers, known)
+    return replace(catalog, indexed=known.is_stored and not headers.requests, unopened=unopened)
+
+
+def counted(format: Format, headers: Headers, shards: list[ObjectInfo], index: bytes | None) -> Catalog:
+    """Of a format whose counts are in the files themselves."""
+    client, root, shards = headers.client, headers.folder, described(headers.client, shards)
+    own = Manifest(format.name, _named_apart(root, shards, format.own_entries(headers, shards, index)))
+    files = _located(root, own, shards, "Restore it, or write the dataset again.")
+    return Catalog(format.name, described(client, files), own, companions=sorted(headers.companions))
+
+
+def _say_what_index_would_save(headers: Headers, known: Notes) -> None:
+    if headers.requests and known.is_stored:
+        message = (
+            f"Files were added, changed or copied after the manifest was made, "
+            f"so their headers are read at each start. {INDEX_AGAIN}"
+        )
+    elif headers.requests >= _MANY_REQUESTS:
+        message = (
+            "Every rank reads the header or footer of every file when it starts. Run `shardscope index` "
+            "once, and one request takes the place of these."
+        )
+    else:
+        return
+    events.note("warning", message, url=headers.folder, requests=headers.requests)
 
 
 def _named_apart(root: str, files: list[ObjectInfo], entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -108,7 +176,7 @@ def _named_apart(root: str, files: list[ObjectInfo], entries: Iterable[Entry]) -
         yield replace(shard, name=names.popleft()) if names else shard, microshards
 
 
-def _stored_manifest(client: Client, selection: Selection, choice: ManifestChoice) -> Manifest | None:
+def _stored_manifest(client: Client, selection: Selection, choice: ManifestChoice) -> Manifest | Notes | None:
     if choice is False:
         return None
     url = (
@@ -120,6 +188,8 @@ def _stored_manifest(client: Client, selection: Selection, choice: ManifestChoic
     elif choice is None and any(public_url(each) != each for each in selection.named):
         return None  # a URL signed for one object is no good for its neighbour
     data = client.read_whole(url, absent=ABSENT if selection.named else (NotFoundError,))
+    if data is not None and notes.holds_notes(data):
+        return Notes(selection.root, notes.parse(data, public_url(url)))
     return None if data is None else Manifest.loads(data, public_url(url))
 
 
@@ -154,7 +224,11 @@ def _with_manifest(selection: Selection, manifest: Manifest) -> Catalog | None:
             first=added[0],
         )
     return Catalog(
-        manifest.format, _located(selection.root, manifest, selection.files, INDEX_AGAIN), manifest, (*added,)
+        manifest.format,
+        _located(selection.root, manifest, selection.files, INDEX_AGAIN),
+        manifest,
+        (*added,),
+        indexed=True,
     )
 
 
@@ -178,6 +252,8 @@ def described(
     client: Client, files: list[ObjectInfo], within: Cancellation | None = None
 ) -> list[ObjectInfo]:
     """The files with the sizes and versions that a listing would have given."""
+    if all(file.version is not None for file in files):
+        return files
     tasks = (
         Task(file.url, 0, functools.partial(client.stat, file.url))
         if file.version is None
@@ -201,9 +277,21 @@ def _joined(catalogs: list[Catalog]) -> Catalog:
         if manifests:
             events.note("warning", UNUSED_MANIFESTS)
         return Catalog(catalogs[0].format, files, None)
+    if FORMATS[catalogs[0].format].file_a_sample:
+        raise ConfigurationError(
+            "Loose files get their keys and labels from one folder. Name the folder above these, or make a "
+            "dataset of each and mix() them."
+        )
     key = naming.same_object_key()
     entries: dict[str, Entry] = {}
     for number, (catalog, manifest) in enumerate(zip(catalogs, manifests, strict=True)):
         for file, (shard, microshards) in zip(catalog.files, manifest.entries(), strict=True):
             entries.setdefault(key(file.url), (replace(shard, name=f"{number}/{shard.name}"), microshards))
-    return Catalog(catalogs[0].format, files, Manifest(catalogs[0].format, entries.values()))
+    return Catalog(
+        catalogs[0].format,
+        files,
+        Manifest(catalogs[0].format, entries.values()),
+        indexed=all(catalog.indexed for catalog in catalogs),
+        companions=[file for catalog in catalogs for file in catalog.companions],
+        unopened=[file for catalog in catalogs for file in catalog.unopened],
+    )

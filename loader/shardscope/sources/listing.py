@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats import FORMATS
+from shardscope.formats.headers import idx_url
 from shardscope.sources import naming, patterns, tables
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -34,6 +35,8 @@ class Selection:
     named: set[str] = field(default_factory=set)  # one by one, so these are never passed over
     # The Parquet files that came from a listing, by its prefix: they may be part of a table.
     maybe_table: dict[str, list[ObjectInfo]] = field(default_factory=dict)
+    hidden: list[ObjectInfo] = field(default_factory=list)  # matched too, but never shards
+    beside: dict[str, ObjectInfo | None] = field(default_factory=dict)  # each listed .bin's .idx, or None
 
 
 def expand(source: Locations) -> list[str]:
@@ -100,6 +103,8 @@ def _union(selections: list[Selection]) -> Selection:
     for each in selections:
         union.root = each.root if union.root == each.root else urls.common_folder(union.root, each.root)
         union.named |= each.named
+        union.hidden += each.hidden
+        union.beside |= each.beside
         for prefix, files in each.maybe_table.items():
             union.maybe_table.setdefault(prefix, []).extend(files)
     return union
@@ -199,10 +204,17 @@ def _from_listing(
     prefix: str, listed: list[ObjectInfo], chosen: list[ObjectInfo], whole_folder: bool = False
 ) -> Selection:
     root = urls.parent(prefix)
-    files = [file for file in chosen if not is_hidden(root, file.url)]
+    files, hidden = list[ObjectInfo](), list[ObjectInfo]()
+    for file in chosen:
+        (hidden if is_hidden(root, file.url) else files).append(file)
+    indexes = {file.url: file for file in listed if ".idx" in file.url}
+    wanted = ((file.url, idx_url(file.url)) for file in files if ".bin" in file.url)
+    beside = {url: indexes.get(idx) for url, idx in wanted if public_url(idx).startswith(public_url(prefix))}
     data = list(filter(tables.is_table_data, files))
     tables.refuse_listed(listed, data)
-    return Selection(root, files, whole_folder, maybe_table={prefix: data} if data else {})
+    return Selection(
+        root, files, whole_folder, maybe_table={prefix: data} if data else {}, hidden=hidden, beside=beside
+    )
 
 
 def _is_empty_folder(client: Client, folder: str, listed: list[ObjectInfo]) -> bool:

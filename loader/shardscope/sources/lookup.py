@@ -10,7 +10,9 @@ import numpy as np
 
 from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
 from shardscope.formats.base import Damaged, Position, ScannedFormat
+from shardscope.formats.files import Files
 from shardscope.formats.numbered import NumberedFormat
+from shardscope.sources.microshards import microshard_reader
 from shardscope.sources.source import Source
 from shardscope.storage import urls
 from shardscope.stream.prefetch import Prefetcher
@@ -74,6 +76,8 @@ def record_named(source: Source, key: str, shard: str | None = None) -> Any:
         if len(shards) > 1:
             raise ConfigurationError(f"Each of the {len(shards)} shards may have a {key!r}. Say which shard.")
         return _record_in(source, shards[0], index)
+    if isinstance(format, Files):  # whose keys need no reading
+        shards = [at for at in shards if format.key_of(source.indexed.shards[at]) == key]
     damage = ""
     with contextlib.closing(records_of(source, shards)) as records:
         for record in records:
@@ -86,9 +90,14 @@ def record_named(source: Source, key: str, shard: str | None = None) -> Any:
 
 def records_of(source: Source, shards: Iterable[int]) -> Records:
     """In stored order, with damage in its place."""
-    if source.manifest is not None:
-        yield from _indexed_records(source, (n for shard in shards for n in source.indexed.numbers_in(shard)))
-        return
+    if source.manifest is None:
+        return _scanned_records(source, shards)
+    return _indexed_records(
+        source, (number for shard in shards for number in source.indexed.numbers_in(shard))
+    )
+
+
+def _scanned_records(source: Source, shards: Iterable[int]) -> Records:
     assert isinstance(source.format, ScannedFormat)
     shards = list(shards)
     with contextlib.closing(
@@ -99,15 +108,33 @@ def records_of(source: Source, shards: Iterable[int]) -> Records:
                 yield from run.records
 
 
+def first_records(source: Source, count: int) -> list[Any]:
+    """For a look at the data. The start of a large compressed shard is read without checking its hash."""
+    records = records_of(source, range(len(source.files)))
+    if source.manifest and isinstance(source.format, ScannedFormat) and source.indexed.microshard(0).plain:
+        records = _scanned_records(source, range(len(source.files)))
+    with contextlib.closing(records):
+        return list(itertools.islice(records, count))
+
+
 def _indexed_records(source: Source, numbers: Iterable[int]) -> Records:
+    numbers = iter(numbers)
+    for number in itertools.islice(numbers, 1):  # often all that is wanted, so nothing is fetched ahead of it
+        yield from _fetched_records(source, [number])
+    yield from _fetched_records(source, numbers)
+
+
+def _fetched_records(source: Source, numbers: Iterable[int]) -> Records:
     settings = source.client.read_ahead
-    numbers, ahead = itertools.tee(numbers)
-    with Prefetcher(
-        map(source.fetching, ahead), settings.budget_bytes, settings.connections, source.name
-    ) as fetched:
-        for number in numbers:
-            records = itertools.chain.from_iterable(source.records(number, next(fetched)))
-            yield from itertools.islice(records, source.indexed.microshard(number).samples)
+    parts, ahead = itertools.tee(
+        microshard_reader(source, number, 0, settings.budget_bytes) for number in numbers
+    )
+    tasks = (part.task() for part in ahead)
+    with Prefetcher(tasks, settings.budget_bytes, source.connections, source.name) as fetched:
+        for part in parts:
+            with contextlib.closing(part.records(next(fetched))) as lists:
+                count = source.indexed.microshard(part.number).samples
+                yield from itertools.islice(itertools.chain.from_iterable(lists), count)
 
 
 def _record_in(source: Source, shard: int, index: int) -> Any:

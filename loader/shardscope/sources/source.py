@@ -2,21 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from rich import filesize
 
-from shardscope.cache.cache import CacheAccess
+from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
 from shardscope.errors import CorruptDataError, ObjectChangedError
-from shardscope.formats.base import FormatOptions, ScannedFormat
+from shardscope.formats.base import FormatOptions
+from shardscope.formats.reader import Pieces
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
 from shardscope.sources import naming, splits
 from shardscope.sources.cached_listing import discover_with_cache
 from shardscope.sources.detect import make_format
 from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
+from shardscope.sources.fetcher import DOWNLOADS, Check, Extent, Fetcher
 from shardscope.sources.fingerprint import fingerprint_of
+from shardscope.sources.footers import Footers
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -25,11 +28,10 @@ from shardscope.stream.ranges import aligned
 from shardscope.stream.read_ahead import Adapter, ChunkedObjects
 from shardscope.stream.settings import Options, ReadAhead
 from shardscope.stream.tasks import Task
-from shardscope_telemetry import catalogue
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 
-_DOWNLOADS = 2  # of a microshard whose hash is wrong, before the object itself takes the blame
+_SMALL_READS = 4  # times the connections, where a read costs mostly its latency
 
 
 class _ChangedAndWrongError(ObjectChangedError, CorruptDataError):
@@ -55,10 +57,13 @@ class Source:
         options: FormatOptions,
         cache: CacheAccess | None = None,
         pinned: str | None = None,  # the id of a lease's manifest
+        preview: bool = False,  # may leave shards `unopened`
     ) -> None:
         self.client = client
         self.name = client.policy.dataset
         self._cache = cache
+        self.fetcher = Fetcher(client, cache)
+        self._footers = PerProcess(Footers)
         self._doubted = set[str]()
         self._fingerprint: str | None = None
         self._fingerprinted = False
@@ -66,18 +71,17 @@ class Source:
             if cache:
                 catalog = discover_with_cache(client, locations, manifest, options, cache, pinned)
             else:
-                catalog = discover(client, locations, manifest, options)
+                catalog = discover(client, locations, manifest, options, preview=preview)
         finally:
             client.close_idle()
         self.files, self.manifest, self.added = catalog.files, catalog.manifest, catalog.added
-        self._offline = catalog.offline
+        self.is_indexed, self.unopened, self._offline = catalog.indexed, catalog.unopened, catalog.offline
+        self._companions = {public_url(file.url): file for file in catalog.companions}
         self.format = make_format(catalog.format, options)
-        splits.warn_of_several(locations, self.files)
+        if not self.format.file_a_sample:  # there, train/ may be a class
+            splits.warn_of_several(locations, self.files)
         if cache:
-            sizes = (min(file.size or 0, self._scan_range) for file in self.files)
-            cache.expect_entries_of(
-                int(self.manifest.table["length"].max() if self.manifest else max(sizes, default=0))
-            )
+            cache.expect_entries_of(self._largest_entry())
 
     @property
     def indexed(self) -> Manifest:
@@ -92,16 +96,31 @@ class Source:
         names = naming.told_apart([public_url(file.url) for file in self.files], self.files)
         return stable.digest([(name, file.size) for name, file in zip(names, self.files, strict=True)])
 
+    @property
+    def connections(self) -> int:
+        """How many microshards to fetch at once."""
+        count = self.client.read_ahead.connections
+        return (
+            count * _SMALL_READS if self.format.file_a_sample and count == ReadAhead().connections else count
+        )
+
+    @property
+    def stored_bytes(self) -> int | None:
+        sizes = [file.size for file in (*self.files, *self._companions.values(), *self.unopened)]
+        return None if None in sizes else sum(filter(None, sizes))
+
     def summary(self) -> str:
         """One line, such as "tar, 2 shards, 800 samples, 1.5 GB, indexed"."""
-        sizes = [file.size for file in self.files]
-        facts = [self.format.name, _counted(len(self.files), "shard")]
-        if self.manifest is not None:
+        facts, has_shards = [self.format.name], not self.format.file_a_sample
+        if has_shards:
+            facts.append(_counted(len(self.files) + len(self.unopened), "shard"))
+        if self.manifest is not None and not self.unopened:
             facts.append(_counted(self.manifest.samples, "sample"))
-        if None not in sizes:
-            facts.append(filesize.decimal(sum(filter(None, sizes))))
-        is_indexed = self.manifest is not None and isinstance(self.format, ScannedFormat)
-        return ", ".join([*facts, "indexed" if is_indexed else "not indexed"])
+        if (size := self.stored_bytes) is not None:
+            facts.append(filesize.decimal(size))
+        if has_shards:
+            facts.append("indexed" if self.is_indexed else "not indexed")
+        return ", ".join(facts)
 
     def fingerprint(self) -> str | None:
         """A hash of a few of the data's bytes, which are fetched at the first call.
@@ -126,12 +145,9 @@ class Source:
         return self._cache is not None and self._cache.has(_range_key(file, start, end))
 
     def read_range(self, file: ObjectInfo, start: int, end: int, within: Cancellation) -> memoryview:
-        def download() -> list[memoryview]:
-            return [self.client.read(file, start, end, within)]
-
-        if file.version is None:  # nothing would show that the entry had gone stale
-            return download()[0]
-        return self._through_cache(_range_key(file, start, end), file, start, download, lambda data: True)[0]
+        # Without a version, nothing would show that the entry had gone stale.
+        key = None if file.version is None else _range_key(file, start, end)
+        return self.fetcher.fetch([Extent(file, start, end)], key, None, within)[0]
 
     def doubt(self, url: str) -> None:
         """A shard seems damaged. Without hashes a bad download may be why, so have it fetched once more."""
@@ -151,19 +167,84 @@ class Source:
 
     def fetching(self, number: int) -> Task[list[memoryview]]:
         """The task that fetches and checks a microshard."""
-        file, shard, microshard = self.locate(number)
-        ranges = self.format.ranges(shard, microshard)
-        size = sum(end - start for start, end in ranges)
-        repeatable = not self._cache and self.client.may_race(file.url)
-        return Task(file.url, size, functools.partial(self._fetch, number, ranges), repeatable=repeatable)
+        extents = self.extents(number)
+        held = extents[:-1] if self._shares_footer(number) else extents
+        url, size = extents[0].file.url, sum(end - start for _, start, end in held)
+        repeatable = not self._cache and self.client.may_race(url)
+        return Task(url, size, functools.partial(self._fetch, number, extents), repeatable=repeatable)
 
-    def records(self, number: int, data: list[memoryview]) -> Iterator[list[Any]]:
+    def records(self, number: int, data: Sequence[memoryview]) -> Iterator[list[Any]]:
+        """`data` is what `fetching` gave."""
         file, shard, microshard = self.locate(number)
+        if (
+            self._shares_footer(number)
+            and not isinstance(data, Pieces)
+            and len(data) < len(self.extents(number))
+        ):
+            data = [*data, self._footers.get().read(self.indexed.shard_number(number))]
         return self.format.records(data, public_url(file.url), shard, microshard)
+
+    def extents(self, number: int) -> list[Extent]:
+        """All that a microshard needs: its ranges, and those of its companions."""
+        file, shard, microshard = self.locate(number)
+        extents = [Extent(file, *span) for span in self.format.ranges(shard, microshard)]
+        for name, start, end in self.format.companions(shard, microshard):
+            companion = self._companions[public_url(urls.join(urls.parent(file.url), name))]
+            extents.append(Extent(companion, start, end))
+        return extents
+
+    def cache_key(self, number: int, extents: list[Extent]) -> str | None:
+        """None if there is no cache, or if nothing would show that the entry had gone stale."""
+        if not self._cache:
+            return None
+        file, shard, microshard = self.locate(number)
+        key = self.indexed.microshard_id(number).partition("-")[0]
+        if microshard.sha256:
+            return key
+        if not (self.format.expected_hash(shard, microshard) or all(each.file.version for each in extents)):
+            return None
+        own = [(start, end) for each, start, end in extents if each is file]
+        others = [(each.version, start, end) for each, start, end in extents if each is not file]
+        return f"{key}-{stable.digest(urls.identity(file.url), file.version, own, *others)[:32]}"
+
+    def check(self, number: int) -> Check | None:
+        _, shard, microshard = self.locate(number)
+        if not (expected := self.format.expected_hash(shard, microshard)):
+            return None
+        return Check(lambda data: self.format.hash_of(data, shard) == expected, lambda: self.mismatch(number))
+
+    def mismatch(self, number: int, what: str = "") -> CorruptDataError:
+        file, shard, _ = self.locate(number)
+        as_indexed = file.version is None or shard.version in (file.version, naming.indexed_version(file))
+        return (CorruptDataError if as_indexed else _ChangedAndWrongError)(
+            f"{what or self.describe(number)} does not match its hash, in {DOWNLOADS} downloads. "
+            "If the shard is damaged, restore it; if it was replaced on purpose, run "
+            "`shardscope index` again."
+        )
+
+    def footer(self, number: int, within: Cancellation) -> Callable[[], memoryview]:
+        """Fetches the shard's footer unless this process has it, and gives a way to read it."""
+        (file, shard, _), extent = self.locate(number), self.extents(number)[-1]
+        is_footer, footers = self.format.is_footer(shard), self._footers.get()
+        assert is_footer
+        check = Check(
+            lambda data: is_footer(data[0]),
+            lambda: self.mismatch(number, f"The footer of {public_url(file.url)}"),
+        )
+        key = file.version and f"{CATALOG_PREFIX}footer-{_range_key(*extent)}"
+        at = self.indexed.shard_number(number)
+        footers.keep(at, lambda: self.fetcher.fetch([extent], key, check, within, INDEX_AGAIN)[0])
+        return functools.partial(footers.read, at)
 
     def describe(self, number: int) -> str:
         file, _, microshard = self.locate(number)
         return f"{public_url(file.url)} at offset {microshard.offset} ({microshard.length} bytes)"
+
+    def _largest_entry(self) -> int:
+        if not self.manifest:
+            return max((min(file.size or 0, self._scan_range) for file in self.files), default=0)
+        _, shard, microshard = self.locate(int(self.manifest.table["length"].argmax()))
+        return min(microshard.length, shard.blocks.size) if shard.blocks else microshard.length
 
     def _has_hashes(self) -> bool:
         ends = map(self.locate, (0, len(self.manifest) - 1)) if self.manifest else ()
@@ -174,63 +255,20 @@ class Source:
     def _scan_range(self) -> int:
         return max(self.client.read_ahead.range_bytes // 2, 1)
 
-    def _fetch(self, number: int, ranges: list[tuple[int, int]], within: Cancellation) -> list[memoryview]:
-        file, shard, microshard = self.locate(number)
-        expected = self.format.expected_hash(shard, microshard)
-
-        def is_right(data: list[memoryview]) -> bool:
-            return not expected or self.format.hash_of(data, shard) == expected
-
-        def download() -> list[memoryview]:
-            for attempt in range(1, _DOWNLOADS + 1):
-                try:
-                    data = [self.client.read(file, start, end, within) for start, end in ranges]
-                except ObjectChangedError as error:
-                    raise ObjectChangedError(f"{error} {INDEX_AGAIN}") from None
-                if is_right(data):
-                    return data
-                if attempt < _DOWNLOADS:
-                    retry = events.Span(catalogue.RETRY, dataset=self.name, url=file.url, offset=ranges[0][0])
-                    retry.end(reason="checksum", attempt=attempt, backoff=0.0, cause="the hash is wrong")
-            as_indexed = file.version is None or shard.version in (file.version, naming.indexed_version(file))
-            raise (CorruptDataError if as_indexed else _ChangedAndWrongError)(
-                f"{self.describe(number)} does not match its hash, in {_DOWNLOADS} downloads. If the shard "
-                "is damaged, restore it; if it was replaced on purpose, run `shardscope index` again."
-            )
-
-        key = self.indexed.microshard_id(number).partition("-")[0]
-        if not microshard.sha256:
-            key += "-" + stable.digest(urls.identity(file.url), file.version, ranges)[:32]
-        if not self._cache or not (expected or file.version):
-            return download()
-        data = self._through_cache(key, file, ranges[0][0] if ranges else 0, download, is_right)
-        return data if len(data) == len(ranges) else _split(data[0], ranges)
-
-    def _through_cache(
-        self,
-        key: str,
-        file: ObjectInfo,
-        offset: int,
-        download: Callable[[], list[memoryview]],
-        is_right: Callable[[list[memoryview]], bool],
-    ) -> list[memoryview]:
-        assert self._cache
-        link = events.epoch_of(self.name)
-        lookup = events.Span(
-            catalogue.CACHE_LOOKUP, link=link, dataset=self.name, url=file.url, offset=offset
+    def _shares_footer(self, number: int) -> bool:
+        shard = self.indexed.shard_number(number)
+        return (
+            bool(self.format.is_footer(self.indexed.shards[shard]))
+            and len(self.indexed.numbers_in(shard)) > 1
         )
-        found, damaged = self._cache.read(key)
-        if found is not None and is_right([found]):
-            lookup.end(outcome="hit", bytes=len(found))
-            events.add(catalogue.READ_BYTES, len(found), dataset=self.name, source="cache")
-            return [found]
-        if damaged := damaged or found is not None:
-            lookup.end("the entry is damaged, and will be replaced", outcome="corrupt")
-        else:
-            lookup.end(outcome="miss")
-        data = download()
-        self._cache.write(key, data, replace=damaged)
-        return data
+
+    def _fetch(self, number: int, extents: list[Extent], within: Cancellation) -> list[memoryview]:
+        key = self.cache_key(number, extents)
+        if self._shares_footer(number) and not self.fetcher.is_cached(key):  # as it is by earlier releases
+            self.footer(number, within)
+            extents, key = extents[:-1], key and f"{key}-body"
+        advice = "" if self.format.file_a_sample else INDEX_AGAIN
+        return self.fetcher.fetch(extents, key, self.check(number), within, advice)
 
 
 def _counted(count: int, noun: str) -> str:
@@ -239,11 +277,3 @@ def _counted(count: int, noun: str) -> str:
 
 def _range_key(file: ObjectInfo, start: int, end: int) -> str:
     return stable.digest(urls.identity(file.url), file.version, file.size, start, end)
-
-
-def _split(joined: memoryview, ranges: list[tuple[int, int]]) -> list[memoryview]:
-    parts = []
-    for start, end in ranges:
-        parts.append(joined[: end - start])
-        joined = joined[end - start :]
-    return parts

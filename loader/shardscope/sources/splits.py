@@ -4,27 +4,14 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
+from shardscope.formats.split_names import SPLIT_OF
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
-_SPELLINGS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "validate"),
-    "dev": ("dev",),
-    "test": ("test", "testing", "devtest"),
-    "eval": ("eval", "evaluation"),
-    "holdout": ("holdout", "heldout"),
-}
-_SPLIT_OF = {
-    word + ending: split
-    for split, words in _SPELLINGS.items()
-    for word in words
-    for ending in ("", "set", "data", "split")
-}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_HINT = re.compile("|".join(word for words in _SPELLINGS.values() for word in words).encode())
+_HINT = re.compile("|".join(SPLIT_OF).encode())
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
@@ -60,7 +47,7 @@ def several_in(locations: Sequence[str], files: Sequence[ObjectInfo]) -> list[st
 
 def _splits_in(name: str) -> frozenset[str]:
     words = map(str.lower, _WORD.findall(unquote(name)))
-    return frozenset(_SPLIT_OF[word] for word in words if word in _SPLIT_OF)
+    return frozenset(SPLIT_OF[word] for word in words if word in SPLIT_OF)
 
 
 def _folders_above(path: str, start: int) -> list[str]:

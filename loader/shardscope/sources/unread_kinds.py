@@ -7,7 +7,6 @@ _COMPRESSED = r"(\.(gz|bz2|xz|zst|zstd))?"
 _CONVERT = "Convert them to Parquet or JSON Lines"
 # The first that fits is named: JSON comes last, since it often just describes the others.
 _KINDS = (
-    (r"\.(arrow|arrows|feather|ipc)", "Arrow", f"{_CONVERT}, as datasets' to_parquet() does."),
     (
         rf"\.tfrec(ords?)?(-\d+-of-\d+)?{_COMPRESSED}",
         "TFRecord",
@@ -20,7 +19,11 @@ _KINDS = (
         None,
         'If they hold JSON Lines or tars, match them with a glob and pass format="jsonl" or format="tar".',
     ),
-    (r"\.(jpe?g|png|webp|wav|flac|mp3|mp4)", None, "Make shards of them with `shardscope pack`."),
+    (
+        r"\.(jpe?g|png|webp|wav|flac|mp3|mp4)",
+        None,
+        'Pass format="files", or make shards with `shardscope pack`.',
+    ),
     (rf"\.[ct]sv{_COMPRESSED}", "CSV", f"{_CONVERT}."),
     (
         r"\.json",

@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shardscope.errors import CorruptDataError
 from shardscope.formats.base import Damaged, Position, ScannedFormat
-from shardscope.plan.manifest import Microshard
+from shardscope.plan.manifest import BLOCK_BYTES, Blocks, Entry, Microshard
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.read_ahead import ChunkedObjects
+from shardscope.writing.blocks import BlockRecorder
 from shardscope_telemetry.emit import events
 
 SHARDS_AT_ONCE = 4
@@ -27,13 +28,24 @@ def cut(
     skip: bool,
     advance: Callable[[int], None],
     within: Cancellation,
-) -> list[Microshard]:
+) -> tuple[list[Microshard], Blocks | None]:
     settings = dataclasses.replace(
         client.read_ahead, budget_bytes=client.read_ahead.share(None, SHARDS_AT_ONCE)
     )
     with contextlib.closing(ChunkedObjects(client, [(file, 0)], settings, within=within)) as objects:
         tap = Tap(objects.next_object(), advance)
-        return microshards_of(format, tap, file.url, file.size or 0, count, skip)
+        recorder = BlockRecorder(BLOCK_BYTES)
+        microshards = microshards_of(format, tap, file.url, file.size or 0, count, skip, recorder)
+    return microshards, recorder.blocks() if _is_worth_blocks(microshards) else None
+
+
+def lacks_blocks(entry: Entry) -> bool:
+    """As a large compressed shard does that the first release indexed."""
+    return entry[0].blocks is None and _is_worth_blocks(entry[1])
+
+
+def _is_worth_blocks(microshards: Sequence[Microshard]) -> bool:
+    return any(each.plain and each.length > 2 * BLOCK_BYTES for each in microshards)
 
 
 class Tap:
@@ -44,6 +56,7 @@ class Tap:
         self._advance = advance
         self._kept: deque[memoryview] = deque()
         self._hashed = 0
+        self.recorder: BlockRecorder | None = None  # gets the bytes too, as they are hashed
         self._digest = hashlib.sha256()
 
     def __iter__(self) -> Iterator[memoryview]:
@@ -60,6 +73,8 @@ class Tap:
             chunk = self._kept.popleft()
             part, rest = chunk[: offset - self._hashed], chunk[offset - self._hashed :]
             self._digest.update(part)
+            if self.recorder:
+                self.recorder.update(part)
             self._hashed += len(part)
             if rest:
                 self._kept.appendleft(rest)
@@ -70,7 +85,13 @@ class Tap:
 
 
 def microshards_of(
-    format: ScannedFormat, tap: Tap, url: str, size: int, count: int, skip: bool
+    format: ScannedFormat,
+    tap: Tap,
+    url: str,
+    size: int,
+    count: int,
+    skip: bool,
+    recorder: BlockRecorder | None = None,
 ) -> list[Microshard]:
     """At most `count`, which cover the shard to its last byte. A compressed shard makes just one."""
     microshards: list[Microshard] = []
@@ -82,7 +103,8 @@ def microshards_of(
             Microshard(first.offset, end - first.offset, samples, 0, first.mark, plain, tap.take_hash())
         )
 
-    for run in format.for_indexing().scan(tap, url, Position(), min(max(size // count // 8, 1), _STEP)):
+    step, on_frame = min(max(size // count // 8, 1), _STEP), recorder.frame_at if recorder else None
+    for run in format.for_indexing().scan(tap, url, Position(), step, on_frame=on_frame):
         records = [record for record in run.records if _keeps_its_place(record, skip)]
         if (
             records
@@ -93,6 +115,9 @@ def microshards_of(
             close(reached.offset)
             first, samples = reached, 0
         samples, reached = samples + len(records), run.end
+        if recorder and reached.compressed:
+            tap.recorder = recorder
+            recorder.record_at(reached, samples)
         tap.hash_up_to(size if reached.compressed else reached.offset)
     tap.hash_up_to(size)
     for _ in tap:

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar, Unpack
 
 from shardscope import checks
@@ -26,7 +26,8 @@ from shardscope.plan.manifest import (
 from shardscope.plan.sizing import TARGET_BYTES, Sizing
 from shardscope.sources import listing, naming, splits
 from shardscope.sources.detect import detect, make_format
-from shardscope.sources.discovery import described, discover, manifest_url
+from shardscope.sources.discovery import described, manifest_url
+from shardscope.sources.notes import Notes, holds_notes
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -34,24 +35,24 @@ from shardscope.stream.operation import Cancellation
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options
 from shardscope.stream.tasks import Task
-from shardscope.writing.cutting import SHARDS_AT_ONCE, cut
+from shardscope.writing.cutting import SHARDS_AT_ONCE, cut, lacks_blocks
+from shardscope.writing.noting import ELSEWHERE, take_notes
 from shardscope_telemetry import identity
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 T = TypeVar("T")
 
-_ELSEWHERE = "If the data is read-only, store the manifest elsewhere with --out, and pass it as manifest=."
 _SILENT_RANK_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
 class IndexResult:
-    url: str | None  # where the manifest is; None for a format that has its own counts
+    url: str | None  # where the manifest is; None if the data can do without, and none was stored
     id: str
     shards: int
     microshards: int
-    samples: int
+    samples: int  # 0 for tokens, where the reader says how many make one
     shards_read: int  # by this process; the others were known already, or read by other ranks
 
 
@@ -82,21 +83,19 @@ def index(
         selection, *others = listing.merged(listing.select(client, locations))
         if others:
             raise ConfigurationError("A manifest describes one folder. Index each of the sources on its own.")
-        name, files, _ = detect(client, selection, format)
+        name, files, _ = detect(client, selection, format, Notes(selection.root))
         reader = make_format(name, format_options)
+        place = identity.placement() if distributed else identity.Placement()
         if not isinstance(reader, ScannedFormat):
-            own = discover(client, locations, False, format_options).manifest
-            assert own is not None
-            return IndexResult(None, own.id, len(own.shards), len(own), own.samples, 0)
+            elsewhere = None if out is None else manifest_url(out)
+            stored, own, read = take_notes(client, reader, selection, elsewhere, place.rank == 0)
+            return IndexResult(stored, own.id, len(own.shards), len(own), own.samples, read)
         splits.warn_of_several(locations, files)
         url = urls.join(selection.root, MANIFEST_NAME) if out is None else manifest_url(out)
         if not urls.abilities(url).writes:
-            raise ConfigurationError(f"A manifest cannot be written over HTTP. {_ELSEWHERE}")
+            raise ConfigurationError(f"A manifest cannot be written over HTTP. {ELSEWHERE}")
         job = _Indexing(client, reader, selection, described(client, files), url, sizing, on_error == "skip")
-        manifest, shards_read = job.run(
-            identity.placement() if distributed else identity.Placement(),
-            progress or (lambda done, total: None),
-        )
+        manifest, shards_read = job.run(place, progress or (lambda done, total: None))
     return IndexResult(
         public_url(url), manifest.id, len(manifest.shards), len(manifest), manifest.samples, shards_read
     )
@@ -142,7 +141,9 @@ class _Indexing:
         stored = self._stored_manifest()
         entries = {entry[0].name: entry for entry in stored.entries()} if stored else {}
         missing = [
-            name for name in self._files if name not in entries or entries[name][0] != self._shard(name)
+            name
+            for name in self._files
+            if name not in entries or entries[name][0] != self._shard(name) or lacks_blocks(entries[name])
         ]
         # Share out all the shards, not just the missing ones: a rank that starts later finds fewer missing.
         mine = set(list(self._files)[place.rank :: place.world_size])
@@ -164,7 +165,7 @@ class _Indexing:
         manifest = Manifest(self._format.name, (entries[name] for name in sorted(kept)))
         if not manifest.samples:
             raise ConfigurationError(f"The shards under {public_url(self._selection.root)} hold no samples.")
-        if stored is None or manifest.shards != stored.shards:
+        if stored is None or fresh or found or manifest.shards != stored.shards:
             self._put(self._url, manifest.dumps())
         self._remove_parts()
         return manifest, len(fresh)
@@ -179,7 +180,7 @@ class _Indexing:
         return Shard(name, file.size, naming.indexed_version(file), meta)
 
     def _part_url(self, name: str) -> str:
-        return urls.join(self._parts, stable.digest(self._format.name, vars(self._shard(name))))
+        return urls.join(self._parts, stable.digest(self._format.name, self._shard(name).facts()))
 
     def _read_all(self, names: list[str], progress: Callable[[int, int], None]) -> dict[str, Entry]:
         total = sum(self._shard(name).size for name in names)
@@ -191,10 +192,8 @@ class _Indexing:
 
         def read(name: str, within: Cancellation) -> Entry:
             file, count = self._files[name], self._counts[name]
-            entry = (
-                self._shard(name),
-                cut(self._client, self._format, file, count, self._skip, advance, within),
-            )
+            microshards, blocks = cut(self._client, self._format, file, count, self._skip, advance, within)
+            entry = replace(self._shard(name), blocks=blocks), microshards
             line = entry_line(entry)
             self._put(self._part_url(name), line + _checksum(line), within)
             return entry
@@ -207,7 +206,7 @@ class _Indexing:
         try:
             self._client.put(url, data, within)
         except (CredentialsError, ConfigurationError) as error:
-            raise type(error)(f"{error} {_ELSEWHERE}") from None
+            raise type(error)(f"{error} {ELSEWHERE}") from None
 
     def _stored_parts(self) -> set[str]:
         return {file.url for file in self._client.list(self._parts)}
@@ -224,7 +223,7 @@ class _Indexing:
                 f"The writer of this dataset has not finished. Write it again, or delete {self._url} to "
                 "index the shards that are there."
             )
-        if data is None:
+        if data is None or holds_notes(data):
             return None
         try:
             manifest = Manifest.loads(data, self._url)

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from shardscope import checks
 from shardscope.decoding import fields
 from shardscope.errors import ConfigurationError
+from shardscope.formats.keyed import is_key
 from shardscope.formats.tar import Tar
 from shardscope.plan.manifest import MANIFEST_NAME, UNFINISHED, Entry, Manifest, Shard
 from shardscope.plan.sizing import Sizing
@@ -24,8 +25,6 @@ SHARD_BYTES = "256MiB"
 _MAX_SHARD_BYTES = 5 * 10**9  # what one request can store
 _SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
-# A key ends at the first dot of the base name, and readers pass over names such as `__meta__`.
-_KEY = re.compile(r"(?!__[^/]*__(/|$))((?!\.\.?/)[^/\0]+/)*[^/.\0]+")
 _NOT_FIELDS = ("__key__", "__url__", "__local_path__")
 _FIELD = re.compile(r"[^/\0]+")
 
@@ -179,10 +178,6 @@ class ShardWriter:
         microshards = microshards_of(reader, tap, url, size, Sizing().counts([size])[0], skip=False)
         self._client.put(url, tar, self._cancellation)
         return Shard(name, size, self._client.stat(url, self._cancellation).version), microshards
-
-
-def is_key(key: object) -> bool:
-    return isinstance(key, str) and _KEY.fullmatch(key) is not None
 
 
 def _members(key: str, sample: Mapping[str, Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""Warnings about Parquet columns that will not come as the user expects."""
+"""Warnings about Parquet and Arrow columns that will not come as the user expects."""
 
 from collections import Counter
 from typing import Any
@@ -15,7 +15,8 @@ _UNDERSTOOD = ("arrow.", "datasets.")
 class SchemaCheck:
     """Compares each file with the first, and warns once about each column."""
 
-    def __init__(self) -> None:
+    def __init__(self, format: str) -> None:
+        self._format = format
         self._first: tuple[str, Columns] | None = None
         self._warned: set[tuple[str, str]] = set()
 
@@ -25,13 +26,15 @@ class SchemaCheck:
         if len(columns) < len(fields):
             name = Counter(field.name for field in fields).most_common(1)[0][0]
             self._warn(
-                "A Parquet file has two columns of one name, and only the last is read.", name, url=url
+                f"One {self._format} file has two columns of one name, and only the last is read.",
+                name,
+                url=url,
             )
         names = first | columns if first != columns else ()
         if differing := [name for name in names if _shown(first, name) != _shown(columns, name)]:
             self._warn(
-                "Parquet files differ in their columns, and so will their samples. Choose those that they "
-                "share with columns=, or even them out in a transform.",
+                f"{self._format} files differ in their columns, and so will their samples. Choose those that "
+                "they share with columns=, or even them out in a transform.",
                 ", ".join(differing),
                 url=url,
                 here=_shown(columns, differing[0]),
@@ -42,7 +45,7 @@ class SchemaCheck:
             for name in map(_extension_name, nested_fields(field)):
                 if name and not name.startswith(_UNDERSTOOD):
                     self._warn(
-                        "A Parquet column has an extension type that is not known here, and comes as it is "
+                        "A column has an extension type that is not known here, and comes as it is "
                         "stored: a tensor flat, say. Restore it with a function in decode=.",
                         field.name,
                         url=url,

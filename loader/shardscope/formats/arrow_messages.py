@@ -1,0 +1,84 @@
+"""Where Arrow IPC's messages lie and how many rows they hold, which pyarrow tells only by reading all."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FILE_MAGIC = b"ARROW1\0\0"
+SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+CONTINUATION = b"\xff" * 4  # before a message's length, since Arrow 0.15
+
+_BLOCK = np.dtype([("at", "<i8"), ("head", "<i4"), ("padding", "<i4"), ("body", "<i8")])
+_COLUMN = np.dtype([("rows", "<i8"), ("nulls", "<i8")])
+_MOST_HEAD_BYTES = 256 << 20
+
+
+class _Table:
+    """A FlatBuffers table. Damage raises struct.error or ValueError."""
+
+    def __init__(self, data: bytes, pointer: int = 0) -> None:
+        self._data = data
+        self._at = pointer + self._read("<I", pointer)
+
+    def number(self, field: int, kind: str) -> int:
+        return self._read(kind, at) if (at := self.place(field)) else 0
+
+    def table(self, field: int) -> "_Table":
+        if not (at := self.place(field)):
+            raise ValueError("a message lacks its header")
+        return _Table(self._data, at)
+
+    def structs(self, field: int, kind: np.dtype[Any]) -> Any:
+        if not (at := self.place(field)):
+            return np.empty(0, kind)
+        at += self._read("<I", at)
+        return np.frombuffer(self._data, kind, self._read("<I", at), at + 4)
+
+    def place(self, field: int) -> int:
+        """0 if the field is left out."""
+        places, slot = self._at - self._read("<i", self._at), 4 + 2 * field
+        offset = self._read("<H", places + slot) if slot < self._read("<H", places) else 0
+        return offset and self._at + offset
+
+    def _read(self, kind: str, at: int) -> int:
+        return int(struct.unpack_from(kind, self._data, at)[0])
+
+
+class Message(NamedTuple):
+    kind: int
+    start: int
+    end: int
+    rows: int = 0
+    is_compressed: bool = False
+    dictionary: int = 0  # its id
+    is_delta: bool = False  # it adds to that dictionary, rather than replacing it
+
+
+def footer_blocks(footer: bytes, kind: int) -> Any:
+    """Where a file's dictionaries or record batches lie."""
+    return _Table(footer).structs(2 if kind == DICTIONARY else 3, _BLOCK)
+
+
+def message_at(read: Callable[[int, int], bytes], start: int) -> Message | None:
+    """None for the mark that ends a stream."""
+    at = start + (8 if read(start, start + 4) == CONTINUATION else 4)
+    (length,) = struct.unpack("<i", read(at - 4, at))
+    if not length:
+        return None
+    if not 0 < length <= _MOST_HEAD_BYTES:
+        raise ValueError(f"no message starts at offset {start}")
+    message = _Table(read(at, at + length))
+    kind, body = message.number(1, "<B"), message.number(3, "<q")
+    if kind not in (SCHEMA, DICTIONARY, BATCH) or body < 0:
+        raise ValueError(f"the message at offset {start} is not part of a table")
+    header, found = message.table(2), Message(kind, start, at + length + body)
+    if kind == DICTIONARY:
+        return found._replace(dictionary=header.number(0, "<q"), is_delta=bool(header.number(2, "<B")))
+    if kind == BATCH:
+        rows = header.number(0, "<q")
+        if (header.structs(1, _COLUMN)["rows"][:1] != rows).any():
+            raise ValueError(f"the batch at offset {start} and its first column differ in length")
+        return found._replace(rows=rows, is_compressed=bool(header.place(3)))
+    return found

@@ -1,0 +1,97 @@
+"""Byte ranges from the cache or the store, checked before anyone sees them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from shardscope.cache.cache import CacheAccess
+from shardscope.errors import ObjectChangedError, ShardscopeError
+from shardscope.storage.base import ObjectInfo
+from shardscope.stream.client import Client
+from shardscope.stream.operation import Cancellation
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
+
+DOWNLOADS = 2  # of bytes whose hash is wrong, before the object itself takes the blame
+
+
+class Extent(NamedTuple):
+    file: ObjectInfo
+    start: int
+    end: int
+
+
+class Check(NamedTuple):
+    is_right: Callable[[Sequence[memoryview]], bool]
+    failure: Callable[[], ShardscopeError]
+
+
+class Fetcher:
+    def __init__(self, client: Client, cache: CacheAccess | None) -> None:
+        self._client, self._cache, self._name = client, cache, client.policy.dataset
+
+    def is_cached(self, key: str | None) -> bool:
+        return key is not None and self._cache is not None and self._cache.has(key)
+
+    def forget(self, keys: Iterable[str]) -> None:
+        if self._cache:
+            self._cache.remove(keys)
+
+    def fetch(
+        self,
+        extents: list[Extent],
+        key: str | None,
+        check: Check | None,
+        within: Cancellation,
+        advice: str = "",
+    ) -> list[memoryview]:
+        """Without a `key` nothing is cached. `advice` is for an object that has changed."""
+        if self._cache is None or key is None:
+            return self._download(extents, check, within, advice)
+        file, offset, _ = extents[0]
+        link = events.epoch_of(self._name)
+        lookup = events.Span(
+            catalogue.CACHE_LOOKUP, link=link, dataset=self._name, url=file.url, offset=offset
+        )
+        found, damaged = self._cache.read(key)
+        if found is not None and (check is None or check.is_right([found])):
+            lookup.end(outcome="hit", bytes=len(found))
+            events.add(catalogue.READ_BYTES, len(found), dataset=self._name, source="cache")
+            return _split(found, extents)
+        if damaged := damaged or found is not None:
+            lookup.end("the entry is damaged, and will be replaced", outcome="corrupt")
+        else:
+            lookup.end(outcome="miss")
+        data = self._download(extents, check, within, advice)
+        self._cache.write(key, data, replace=damaged)
+        return data
+
+    def report_retry(self, extent: Extent, attempt: int) -> None:
+        retry = events.Span(catalogue.RETRY, dataset=self._name, url=extent.file.url, offset=extent.start)
+        retry.end(reason="checksum", attempt=attempt, backoff=0.0, cause="the hash is wrong")
+
+    def _download(
+        self, extents: list[Extent], check: Check | None, within: Cancellation, advice: str
+    ) -> list[memoryview]:
+        attempt = 1
+        while True:
+            try:
+                data = [
+                    self._client.read(*each, within) if each.start < each.end else memoryview(b"")
+                    for each in extents
+                ]
+            except ObjectChangedError as error:
+                raise ObjectChangedError(f"{error} {advice}".rstrip()) from None
+            if check is None or check.is_right(data):
+                return data
+            if attempt == DOWNLOADS:
+                raise check.failure()
+            self.report_retry(extents[0], attempt)
+            attempt += 1
+
+
+def _split(joined: memoryview, extents: list[Extent]) -> list[memoryview]:
+    parts = []
+    for _, start, end in extents:
+        parts.append(joined[: end - start])
+        joined = joined[end - start :]
+    return parts

@@ -1,0 +1,184 @@
+"""Ways to read a microshard: whole, or in blocks if it is a large compressed shard or Parquet row group.
+
+Where the manifest has a hash for each block, they stream. Otherwise they wait on disk until all have come,
+so that no sample is given out before the microshard's own hash is checked.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Protocol
+
+from shardscope.formats.base import ScannedFormat
+from shardscope.formats.reader import Pieces
+from shardscope.plan.manifest import BLOCK_BYTES, Blocks
+from shardscope.sources.discovery import INDEX_AGAIN
+from shardscope.sources.fetcher import DOWNLOADS, Check, Extent
+from shardscope.sources.source import Source
+from shardscope.stream import ranges
+from shardscope.stream.operation import Cancellation
+from shardscope.stream.prefetch import Prefetcher
+from shardscope.stream.tasks import Task
+from shardscope_telemetry.redact import public_url
+
+_PIECE_BYTES = 128 << 10
+_BLOCKS_AHEAD = 3  # decompressing is slower than that many connections
+
+
+class Parked(Protocol):
+    """Bytes on disk."""
+
+    def read(self, start: int, end: int) -> memoryview: ...
+
+
+# Makes a task put the buffer that it fetches on disk.
+Park = Callable[[Task[Any]], Task[Any]]
+
+
+def most_to_hold(budget: int) -> int:
+    """The largest microshard that a reader with this budget keeps in memory while it fetches the next."""
+    return max(budget // 2, 2 * BLOCK_BYTES)
+
+
+def microshard_reader(
+    source: Source, number: int, first: int, budget: int, park: Park | None = None, crowded: bool = False
+) -> "MicroshardReader":
+    """Samples before `first` are not wanted. A `crowded` reader parks even the blocks that it streams."""
+    _, shard, microshard = source.locate(number)
+    may_wait = microshard.length > most_to_hold(budget) and source.format.reads_pieces(shard, microshard)
+    # Earlier releases cached a large one as one entry, which must still serve.
+    if (shard.blocks or may_wait) and not source.fetcher.is_cached(
+        source.cache_key(number, source.extents(number))
+    ):
+        if shard.blocks:
+            return _Streamed(source, number, shard.blocks, first, budget, park if crowded else None)
+        if park:
+            return _Waiting(source, number, park)
+    return MicroshardReader(source, number)
+
+
+class MicroshardReader:
+    is_whole = True  # so its task gives a list of buffers
+    first = 0  # the index of the first record that it gives
+
+    def __init__(self, source: Source, number: int) -> None:
+        self.source, self.number = source, number
+
+    def task(self) -> Task[Any]:
+        """What can be done before its turn."""
+        return self.source.fetching(self.number)
+
+    def records(self, fetched: Any) -> Generator[list[Any], None, None]:
+        """`fetched` is the task's result."""
+        yield from self.source.records(self.number, fetched)
+
+
+class _InBlocks(MicroshardReader):
+    is_whole = False
+
+    def __init__(self, source: Source, number: int) -> None:
+        super().__init__(source, number)
+        self.key = source.cache_key(number, source.extents(number))
+
+    def block_key(self, block: Extent) -> str | None:
+        return self.key and f"{self.key}-{block.start}-{block.end}"
+
+    def fetching(self, block: Extent, check: Check | None = None) -> Task[Any]:
+        def fetch(within: Cancellation) -> memoryview:
+            return self.source.fetcher.fetch([block], self.block_key(block), check, within, INDEX_AGAIN)[0]
+
+        repeatable = self.key is None and self.source.client.may_race(block.file.url)
+        return Task(block.file.url, block.end - block.start, fetch, repeatable=repeatable)
+
+
+class _Streamed(_InBlocks):
+    def __init__(
+        self, source: Source, number: int, blocks: Blocks, first: int, budget: int, park: Park | None
+    ) -> None:
+        super().__init__(source, number)
+        file, shard, _ = source.locate(number)
+        self._hashes, self._park = blocks, park
+        self._budget = min(budget // 2, _BLOCKS_AHEAD * blocks.size)
+        self._entry = next((each for each in reversed(blocks.entry_points) if each.samples <= first), None)
+        self.first, self._start = (self._entry.samples, self._entry.offset) if self._entry else (0, 0)
+        self._blocks = [Extent(file, *span) for span in ranges.aligned(self._start, shard.size, blocks.size)]
+
+    def task(self) -> Task[Any]:
+        # Counted in full, so that of the shards to come only a few are begun.
+        return dataclasses.replace(self._verified(self._blocks[0]), size=2 * self._budget, repeatable=False)
+
+    def records(self, fetched: Any) -> Generator[list[Any], None, None]:
+        source = self.source
+        file, shard, microshard = source.locate(self.number)
+        assert isinstance(source.format, ScannedFormat)
+        tasks = itertools.chain(iter([Task.ready(fetched)]), map(self._verified, self._blocks[1:]))
+        del fetched
+        with Prefetcher(tasks, self._budget, source.connections, source.name) as blocks:
+            blocks.deepen()
+            yield from source.format.records_from(
+                self._chunks(blocks), public_url(file.url), shard, microshard, self._entry
+            )
+
+    def _chunks(self, fetched: Iterator[Any]) -> Iterator[memoryview]:
+        for block, data in zip(self._blocks, fetched, strict=True):
+            for start, end in ranges.split(
+                max(self._start - block.start, 0), block.end - block.start, _PIECE_BYTES
+            ):
+                yield data.read(start, end) if self._park else data[start:end]
+
+    def _verified(self, block: Extent) -> Task[Any]:
+        where = f"{public_url(block.file.url)} at offset {block.start}"
+        check = Check(
+            lambda data: hashlib.sha256(data[0]).hexdigest() == self._hashes.hash_at(block.start),
+            functools.partial(self.source.mismatch, self.number, where),
+        )
+        task = self.fetching(block, check)
+        return self._park(task) if self._park else task
+
+
+class _Waiting(_InBlocks):
+    def __init__(self, source: Source, number: int, park: Park) -> None:
+        super().__init__(source, number)
+        self._park = park
+
+    def task(self) -> Task[Any]:
+        file, _, microshard = self.source.locate(self.number)
+        return Task(file.url, microshard.length, self._checked)
+
+    def _checked(self, within: Cancellation) -> Pieces:
+        source = self.source
+        extents, check, footer = source.extents(self.number), source.check(self.number), None
+        if source.format.is_footer(source.locate(self.number)[1]):
+            footer = extents.pop(), source.footer(self.number, within)
+        blocks = [
+            Extent(file, *span)
+            for file, start, end in extents
+            for span in ranges.split(start, end, BLOCK_BYTES)
+        ]
+        for attempt in range(1, DOWNLOADS + 1):
+            tasks = (self._park(self.fetching(block)) for block in blocks)
+            with Prefetcher(tasks, _BLOCKS_AHEAD * BLOCK_BYTES, source.connections, None, within) as parked:
+                parked.deepen()
+                pieces = _pieces(blocks, list(parked), footer)
+            if check is None or check.is_right(pieces):
+                return pieces
+            source.fetcher.forget(filter(None, map(self.block_key, blocks)))
+            if attempt < DOWNLOADS:
+                source.fetcher.report_retry(blocks[0], attempt)
+        raise source.mismatch(self.number)
+
+
+def _pieces(
+    blocks: list[Extent], parked: list[Parked], footer: tuple[Extent, Callable[[], memoryview]] | None
+) -> Pieces:
+    spans, readers = [], list[Callable[[], memoryview]]()
+    for block, stored in zip(blocks, parked, strict=True):
+        for start, end in ranges.split(block.start, block.end, _PIECE_BYTES):
+            spans.append((start, end))
+            readers.append(functools.partial(stored.read, start - block.start, end - block.start))
+    if footer:
+        spans.append((footer[0].start, footer[0].end))
+        readers.append(footer[1])
+    return Pieces(spans, readers)

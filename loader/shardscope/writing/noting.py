@@ -1,0 +1,69 @@
+"""`index` for the formats that have their own counts: it reads their headers and footers, and no data."""
+
+import contextlib
+
+from shardscope.errors import ConfigurationError, CorruptDataError, CredentialsError
+from shardscope.formats.base import Format
+from shardscope.formats.headers import Headers
+from shardscope.plan.manifest import MANIFEST_NAME, Manifest
+from shardscope.sources import notes
+from shardscope.sources.detect import detect
+from shardscope.sources.discovery import counted
+from shardscope.sources.listing import Selection
+from shardscope.sources.notes import Notes
+from shardscope.storage import urls
+from shardscope.storage.failures import ABSENT
+from shardscope.stream.client import Client
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.redact import public_url
+
+ELSEWHERE = "If the data is read-only, store the manifest elsewhere with --out, and pass it as manifest=."
+
+
+def take_notes(
+    client: Client, format: Format, selection: Selection, out: str | None, stores: bool
+) -> tuple[str | None, Manifest, int]:
+    """Where the manifest is, if anywhere; what a reader with no options sees; and the files looked into."""
+    url = out or urls.join(selection.root, MANIFEST_NAME)
+    stored = client.read_whole(url, absent=ABSENT) if urls.abilities(url).writes else None
+    lines = None
+    if stored is not None and notes.holds_notes(stored):
+        with contextlib.suppress(CorruptDataError):
+            lines = notes.parse(stored, public_url(url))
+    known = Notes(selection.root, lines, is_kept=True)
+    _, shards, index = detect(client, selection, format.name, known)
+    catalog = counted(
+        format.for_indexing(), Headers(client, selection.root, known, selection.beside), shards, index
+    )
+    assert catalog.manifest is not None
+    read = sum(map(known.is_fresh, catalog.files))
+    if format.file_a_sample:
+        return None, catalog.manifest, 0
+    data = known.dumps(format.name, selection.files if selection.whole_folder else None)
+    try:
+        if stores and data != stored:
+            _store(client, url, data, stored)
+    except (CredentialsError, ConfigurationError) as error:
+        if out:
+            raise
+        # The data can be read without it, only with a slower start.
+        events.note("warning", f"No manifest was stored. {ELSEWHERE}", cause=str(error))
+        return None, catalog.manifest, read
+    return public_url(url), catalog.manifest, read
+
+
+def _store(client: Client, url: str, data: bytes, earlier: bytearray | None) -> None:
+    if not urls.abilities(url).writes:
+        raise ConfigurationError(f"A manifest cannot be written to {public_url(url)}.")
+    if earlier is not None and not notes.holds_notes(earlier) and not _is_damaged(earlier, url):
+        raise ConfigurationError(f"{public_url(url)} exists, and is not a manifest of these files.")
+    client.put(url, data)
+
+
+def _is_damaged(manifest: bytearray, url: str) -> bool:
+    """Whether it is one of ours that serves no one, rather than that of tars in the same folder."""
+    try:
+        Manifest.loads(manifest, url)
+    except CorruptDataError:
+        return urls.base_name(url) == MANIFEST_NAME and b'"unfinished"' not in manifest[:1024]
+    return False
