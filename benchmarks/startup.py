@@ -89,7 +89,8 @@ def parquet_column(store, folder, scale):
     column = sum(footer.row_group(number).column(0).total_compressed_size for number in range(groups))
     shardscope.index(URL)
     manifest = (folder / MANIFEST_NAME).stat().st_size
-    size = f"column {column / 1e6:.2f} MB, footer {footer.serialized_size / 1e6:.2f}, manifest {manifest / 1e6:.2f}"
+    parts = {"column": column, "footer": footer.serialized_size, "manifest": manifest}
+    size = ", ".join(f"{name} {count / 1e6:.2f} MB" for name, count in parts.items())
     yield size, "epoch of one column", ours, {"columns": ["c0"]}
 
 
@@ -162,7 +163,8 @@ def row(store, read, options):
         except ModuleNotFoundError as error:
             return f"{error.name} is not installed | | | | |"
     used = store.counts() - before
-    return f"{samples:,} | {used.requests:,} | {used.bytes_sent / 1e6:,.2f} | {memory:.0f} | {cpu:.2f} | {seconds:.2f}"
+    counts = f"{samples:,} | {used.requests:,} | {used.bytes_sent / 1e6:,.2f}"
+    return f"{counts} | {memory:.0f} | {cpu:.2f} | {seconds:.2f}"
 
 
 def main():

@@ -53,7 +53,7 @@ def shards_of(selection: Selection, format: str) -> list[ObjectInfo]:
     ]
 
 
-def detect(client: Client, selection: Selection, chosen: str | None, notes: Notes) -> Detected:
+def detect(client: Client, selection: Selection, chosen: str | None, notes: Notes | None = None) -> Detected:
     if chosen is not None:
         checks.one_of("format", chosen, FORMATS)
         if FORMATS[chosen].file_a_sample and (selection.files or selection.hidden):
@@ -65,7 +65,7 @@ def detect(client: Client, selection: Selection, chosen: str | None, notes: Note
     chunks = [file for file in visible if any(_is_chunk(file, each) for each in with_index)]
     others = set(visible) - set(chunks)
     present = [each.name for each in candidates if any(_has_suffix(file, each.name) for file in others)]
-    found = _by_own_index(client, selection, with_index, chunks, notes)
+    found = _by_own_index(client, selection, with_index, chunks, notes or Notes(selection.root))
     if found:
         present.insert(0, found.format)
     if len(present) > 1:

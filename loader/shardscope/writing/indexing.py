@@ -27,7 +27,7 @@ from shardscope.plan.sizing import TARGET_BYTES, Sizing
 from shardscope.sources import listing, naming, splits
 from shardscope.sources.detect import detect, make_format
 from shardscope.sources.discovery import described, manifest_url
-from shardscope.sources.notes import Notes, holds_notes
+from shardscope.sources.notes import holds_notes
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client
@@ -83,7 +83,7 @@ def index(
         selection, *others = listing.merged(listing.select(client, locations))
         if others:
             raise ConfigurationError("A manifest describes one folder. Index each of the sources on its own.")
-        name, files, _ = detect(client, selection, format, Notes(selection.root))
+        name, files, _ = detect(client, selection, format)
         reader = make_format(name, format_options)
         place = identity.placement() if distributed else identity.Placement()
         if not isinstance(reader, ScannedFormat):

@@ -41,7 +41,7 @@ def take_notes(
         return None, catalog.manifest, 0
     data = known.dumps(format.name, selection.files if selection.whole_folder else None)
     try:
-        if stores and data != stored:
+        if stores and data != bytes(stored or b""):
             _store(client, url, data, stored)
     except (CredentialsError, ConfigurationError) as error:
         if out:
