@@ -43,15 +43,28 @@ def texts(megabytes):
 def ours(samples=None, **options):
     """Reads that many samples, or all. With 0, it only builds the dataset."""
     dataset = shardscope.StreamingDataset(URL, **options)
-    return sum(1 for _ in itertools.islice(dataset, samples))
+    return 0 if samples == 0 else sum(1 for _ in itertools.islice(dataset, samples))
 
 
 def litdata_raw():
-    from litdata import StreamingRawDataset
+    import boto3
+    import litdata
+    from litdata.raw.indexer import FileIndexer, FileMetadata
     from torch.utils.data import DataLoader
 
+    class Listed(FileIndexer):
+        """Its own indexer lists through s3fs, which is not among the peers."""
+
+        def build_or_load_index(self, *_):
+            pages = (
+                boto3.client("s3").get_paginator("list_objects_v2").paginate(Bucket="bucket", Prefix="data/")
+            )
+            files = (file for page in pages for file in page["Contents"])
+            return [FileMetadata(f"s3://bucket/{file['Key']}", file["Size"]) for file in files]
+
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # the fault store has no TLS
     with tempfile.TemporaryDirectory() as cache:
-        dataset = StreamingRawDataset(URL, cache_dir=cache)
+        dataset = litdata.StreamingRawDataset(URL, cache_dir=cache, indexer=Listed())
         return sum(map(len, DataLoader(dataset, BATCH, shuffle=True, collate_fn=list)))
 
 
@@ -130,7 +143,7 @@ def loose_files(store, folder, scale):
     size = f"{count:,} of 110 KB, 30 ms"
     yield size, "epoch", ours, {"format": "files", "shuffle": True}
     yield size, "epoch, s3torchconnector", s3torchconnector, {}
-    yield size, "epoch, litdata raw", litdata_raw, {}  # last, since it stores an index among the files
+    yield size, "epoch, litdata raw", litdata_raw, {}
     store.set_faults(Faults())
 
 

@@ -62,3 +62,10 @@ def test_damage_gives_our_own_error_and_a_cut_never_passes_in_silence(new, tmp_p
             read(write(tmp_path / "a.arrow", flipped))
     with pytest.raises(shardscope.CorruptDataError):
         read(write(tmp_path / "a.arrow", arrow_bytes(TABLE, 20) * 2))
+
+
+def test_an_arrow_file_among_other_shards_does_not_keep_them_from_being_read(tmp_path):
+    write(tmp_path / "notes.feather", arrow_bytes(TABLE, 20, pa.ipc.new_file))
+    write(tmp_path / "a.jsonl", b"1\n")
+    assert read(tmp_path) == [1]
+    assert read(tmp_path, format="arrow") == ROWS

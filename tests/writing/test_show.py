@@ -57,3 +57,8 @@ def test_a_contact_sheet_has_the_images(tmp_path):
     )
     with Image.open(tmp_path / "s.png") as sheet:
         assert sheet.getpixel((sheet.width // 2, sheet.height // 2)) == (24, 24, 24)
+
+
+def test_tokens_are_counted_without_a_sequence_length(tmp_path):
+    path = write(tmp_path / "a.npy", shard("npy", range(10)))
+    assert (shown(path)["samples"], shown(path, "--sequence-length", 4)["samples"]) == (10, 2)

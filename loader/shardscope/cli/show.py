@@ -38,6 +38,7 @@ def show(
     from shardscope.cli import show_samples
     from shardscope.errors import ConfigurationError
     from shardscope.formats.base import FormatOptions
+    from shardscope.formats.tokens import NoLengthError
     from shardscope.sources import listing, lookup
     from shardscope.sources.source import Source
     from shardscope.stream.client import Client
@@ -48,7 +49,15 @@ def show(
     reading = FormatOptions(
         format=format, sequence_length=sequence_length, dtype=dtype, allow_pickle=allow_pickle
     )
-    source = Source(client, listing.expand(url), manifest, reading, preview=position is None and key is None)
+    locations, preview, remarks = listing.expand(url), position is None and key is None, []
+    try:
+        source = Source(client, locations, manifest, reading, preview=preview)
+    except NoLengthError:
+        if not preview:
+            raise
+        reading["sequence_length"] = 1
+        source = Source(client, locations, manifest, reading, preview=preview)
+        remarks.append("Each token counts as a sample here. --sequence-length says how many make one.")
     if position is not None:
         records = [lookup.record_at(source, position)]
     elif key is not None:
@@ -68,7 +77,7 @@ def show(
             for each in samples
         ],
     }
-    lines = _lines(source, result)
+    lines = [*remarks, *_lines(source, result)]
     if contact_sheet:
         drawn = show_samples.write_contact_sheet(
             [(each["key"], each["value"]) for each in whole], contact_sheet

@@ -40,6 +40,7 @@ class Arrow(ColumnarFormat):
     name = "arrow"
     title = "Arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+    gives_way = True
 
     def entry(self, file: Peek) -> tuple[Any, Entry]:
         found = file.noted("batches", lambda: _survey(file))

@@ -94,6 +94,7 @@ class Format:
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its shards, in lower case
     options: ClassVar[tuple[str, ...]] = ()  # those it takes, besides `format` and `max_sample_bytes`
+    gives_way: ClassVar[bool] = False  # beside another format's shards, its files are taken for notes
     file_a_sample: ClassVar[bool] = False  # so reads are small, and there is nothing to index
     indexing = False  # every shard is then read from its start, just once, and no sample is wanted
 

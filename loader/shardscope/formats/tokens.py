@@ -20,6 +20,10 @@ from shardscope.storage.base import ObjectInfo
 _MOST_AT_ONCE = 4096
 
 
+class NoLengthError(ConfigurationError):
+    """Nothing says how many tokens make a sample."""
+
+
 class Tokens(NumberedFormat):
     name = "tokens"
     suffixes = (".npy", ".bin")
@@ -114,7 +118,7 @@ class Tokens(NumberedFormat):
 
 def required_length(value: int | None) -> int:
     if value is None:
-        raise ConfigurationError("These are tokens. Say how many make a sample, as in sequence_length=2048.")
+        raise NoLengthError("These are tokens. Say how many make a sample, as in sequence_length=2048.")
     return checks.whole_number("sequence_length", value, 1)
 
 

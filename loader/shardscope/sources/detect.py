@@ -15,6 +15,7 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
+from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 _NO_SHARDS = re.compile(rb'"(shards|chunks)"\s*:\s*\[\s*\]')
@@ -68,6 +69,10 @@ def detect(client: Client, selection: Selection, chosen: str | None, notes: Note
     found = _by_own_index(client, selection, with_index, chunks, notes or Notes(selection.root))
     if found:
         present.insert(0, found.format)
+    if len(present) > 1 and (minor := [name for name in present if FORMATS[name].gives_way]):
+        present = [name for name in present if name not in minor]
+        message = f'The {minor[0]} files among these shards are passed over. format="{minor[0]}" reads them.'
+        events.note("warning", message, url=selection.root)
     if len(present) > 1:
         raise ConfigurationError(
             f"{public_url(selection.root)} holds {' and '.join(present)} files. "

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from shardscope import checks
 from shardscope.decoding import fields
 from shardscope.errors import ConfigurationError
+from shardscope.formats.arrow import Arrow
 from shardscope.formats.keyed import is_key
 from shardscope.formats.tar import Tar
 from shardscope.plan.manifest import MANIFEST_NAME, UNFINISHED, Entry, Manifest, Shard
@@ -135,6 +136,7 @@ class ShardWriter:
 
     def _earlier_shards(self, overwrite: bool) -> set[str]:
         listed = {file.url for file in self._client.list(self.url)}
+        listed = {url for url in listed if not url.lower().endswith(Arrow.suffixes)}  # which give way to tars
         shards = {url for url in listed if has_shard_suffix(url) and not is_hidden(self.url, url)}
         if others := [url for url in shards if not _SHARD_NAME.fullmatch(urls.relative(self.url, url))]:
             raise ConfigurationError(
