@@ -15,7 +15,7 @@ LAYOUTS = {
         "__background__/1.jpg",
         "README.md",
     ],
-    "flat": ["1.jpg", "1.json", "2.jpg", "a#b?.jpg", ".hidden.jpg"],
+    "flat": ["1.jpg", "1.json", "2.jpg", "a#b?1.jpg", "a#b?1.txt", "a#b?2.jpg", "a#b?2.txt", ".hidden.jpg"],
     "splits": ["train/dog/1.jpg", "train/cat/1.jpg", "val/dog/1.jpg"],
     "flat splits": ["train2017/1.jpg", "train2017/2.jpg", "val2017/1.jpg", "annotations/a.json"],
     "vehicles": ["bus/1.jpg", "train/1.jpg"],

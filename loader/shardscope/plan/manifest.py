@@ -4,6 +4,8 @@ Stored as JSON Lines: a header, then one line a shard. Held as one array, so tha
 cost a worker no Python objects.
 """
 
+import array
+import bisect
 import functools
 import hashlib
 import io
@@ -111,7 +113,7 @@ class Manifest:
             self.shards.append(shard)
             firsts.append(firsts[-1] + len(kept))
         self.table = np.frombuffer(rows, _ROW)
-        self._firsts = np.array(firsts)
+        self._firsts = array.array("q", firsts)
         self.samples = int(self.table["samples"].sum())
 
     def __len__(self) -> int:
@@ -129,7 +131,8 @@ class Manifest:
         )
 
     def shard_number(self, microshard: int) -> int:
-        return int(np.searchsorted(self._firsts, microshard, side="right")) - 1
+        # Not NumPy's search, which lets go of the GIL and then waits behind every fetching thread.
+        return bisect.bisect_right(self._firsts, microshard) - 1
 
     def numbers_in(self, shard: int) -> range:
         """Those of a shard's microshards."""
@@ -182,10 +185,12 @@ class Manifest:
             if manifest.id != head["id"] or (known and manifest._blocks_digest() != head["blocks"]["id"]):
                 raise ValueError("it was cut or edited")
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError, struct.error) as error:
-            raise CorruptDataError(
-                f"The manifest {url} is damaged: {error}. Run `shardscope index` again."
-            ) from None
+            raise damaged_manifest(url, error) from None
         return manifest
+
+
+def damaged_manifest(url: str, cause: Exception) -> CorruptDataError:
+    return CorruptDataError(f"The manifest {url} is damaged: {cause}. Run `shardscope index` again.")
 
 
 # A writer stores this first, and replaces it with the real manifest last.

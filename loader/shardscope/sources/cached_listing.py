@@ -11,7 +11,8 @@ from shardscope.formats.base import FormatOptions
 from shardscope.plan import stable, versions
 from shardscope.plan.manifest import Manifest
 from shardscope.sources import naming
-from shardscope.sources.discovery import Catalog, ManifestChoice, described, discover
+from shardscope.sources.catalog import Catalog, described
+from shardscope.sources.discovery import ManifestChoice, discover
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client

@@ -1,19 +1,17 @@
 """Settles, once and in the main process, exactly which objects a dataset reads."""
 
-import functools
 import os
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from shardscope.cache.cache import CacheAccess
 from shardscope.errors import ConfigurationError, NotFoundError, ObjectChangedError
 from shardscope.formats import FORMATS
-from shardscope.formats.base import Format, FormatOptions, ScannedFormat
-from shardscope.formats.headers import Headers
-from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
+from shardscope.formats.base import FormatOptions, ScannedFormat
+from shardscope.formats.own_index import INDEX_NAME
 from shardscope.plan.manifest import MANIFEST_NAME, Entry, Manifest
 from shardscope.sources import listing, naming, notes, tables
+from shardscope.sources.catalog import INDEX_AGAIN, Catalog, located
+from shardscope.sources.counting import counted_catalog
 from shardscope.sources.detect import detect, holds_empty_index, make_format, shards_of
 from shardscope.sources.listing import Selection
 from shardscope.sources.notes import Notes
@@ -21,9 +19,6 @@ from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.storage.failures import ABSENT
 from shardscope.stream.client import Client
-from shardscope.stream.operation import Cancellation
-from shardscope.stream.prefetch import Prefetcher
-from shardscope.stream.tasks import Task
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
@@ -31,25 +26,10 @@ from shardscope_telemetry.redact import public_url
 ManifestChoice = urls.Location | bool | None
 
 _MOST_FOLDERS = 16
-_MANY_REQUESTS = 100
-_PREVIEWED_FILES = 16
-INDEX_AGAIN = "Run `shardscope index` again."
 UNUSED_MANIFESTS = (
     "Only some of the sources have a manifest, so none is used and no hash is checked. "
     "Run `shardscope index` on the others."
 )
-
-
-@dataclass(frozen=True)
-class Catalog:
-    format: str
-    files: list[ObjectInfo]  # with a manifest, one for each of its shards
-    manifest: Manifest | None
-    added: tuple[str, ...] = ()  # shards that the manifest does not know
-    offline: bool = False  # the store was out of reach, so this came from the cache
-    indexed: bool = False  # by `shardscope index` or a writer
-    companions: list[ObjectInfo] = field(default_factory=list)  # see `Format.companions`
-    unopened: list[ObjectInfo] = field(default_factory=list)  # shards that a preview left out
 
 
 @dataclass(frozen=True)
@@ -116,64 +96,13 @@ def _catalog_of(search: _Search, selection: Selection, choice: ManifestChoice) -
         known.read_cache(client, search.cache)
     if not selection.files and INDEX_NAME not in known.names():  # a web server, which cannot list them
         selection.files = [ObjectInfo(urls.join(selection.root, name)) for name in known.names()]
-    name, shards, index = detect(client, selection, chosen, known)
-    format = make_format(name, search.options)
+    found = detect(client, selection, chosen, known)
+    format = make_format(found.format, search.options)
     if isinstance(format, ScannedFormat):
         if choice not in (None, False):
             raise uncovered
-        return Catalog(name, shards, None)
-    unopened: list[ObjectInfo] = []
-    if search.preview and not (
-        format.file_a_sample or isinstance(format, OwnIndexFormat) or known.knows(shards[0])
-    ):
-        shards, unopened = shards[:_PREVIEWED_FILES], shards[_PREVIEWED_FILES:]
-    headers = Headers(client, selection.root, known, selection.beside)
-    catalog = counted(format, headers, shards, index)
-    if search.cache:
-        known.write_cache(
-            client,
-            search.cache,
-            name,
-            selection.files if selection.whole_folder and selection.files else None,
-        )
-    if not search.preview:
-        _say_what_index_would_save(headers, known)
-    return replace(catalog, indexed=known.is_stored and not headers.requests, unopened=unopened)
-
-
-def counted(format: Format, headers: Headers, shards: list[ObjectInfo], index: bytes | None) -> Catalog:
-    """Of a format whose counts are in the files themselves."""
-    client, root, shards = headers.client, headers.folder, described(headers.client, shards)
-    own = Manifest(format.name, _named_apart(root, shards, format.own_entries(headers, shards, index)))
-    files = _located(root, own, shards, "Restore it, or write the dataset again.")
-    return Catalog(format.name, described(client, files), own, companions=sorted(headers.companions))
-
-
-def _say_what_index_would_save(headers: Headers, known: Notes) -> None:
-    if headers.requests and known.is_stored:
-        message = (
-            f"Files were added, changed or copied after the manifest was made, "
-            f"so their headers are read at each start. {INDEX_AGAIN}"
-        )
-    elif headers.requests >= _MANY_REQUESTS:
-        message = (
-            "Every rank reads the header or footer of every file when it starts. Run `shardscope index` "
-            "once, and one request takes the place of these."
-        )
-    else:
-        return
-    events.note("warning", message, url=headers.folder, requests=headers.requests)
-
-
-def _named_apart(root: str, files: list[ObjectInfo], entries: Iterable[Entry]) -> Iterator[Entry]:
-    """A format names entries by path alone, in the files' order. This adds the tags of their queries."""
-    tagged: defaultdict[tuple[str, int | None], deque[str]] = defaultdict(deque)
-    if any(naming.query_tag(file.url) for file in files):
-        for name, file in naming.by_name(root, files).items():
-            tagged[urls.relative(root, file.url), file.size].append(name)
-    for shard, microshards in entries:
-        names = tagged.get((shard.name, shard.size))
-        yield replace(shard, name=names.popleft()) if names else shard, microshards
+        return Catalog(found.format, found.shards, None)
+    return counted_catalog(client, format, selection, found, known, search.cache, search.preview)
 
 
 def _stored_manifest(client: Client, selection: Selection, choice: ManifestChoice) -> Manifest | Notes | None:
@@ -225,43 +154,11 @@ def _with_manifest(selection: Selection, manifest: Manifest) -> Catalog | None:
         )
     return Catalog(
         manifest.format,
-        _located(selection.root, manifest, selection.files, INDEX_AGAIN),
+        located(selection.root, manifest, selection.files, INDEX_AGAIN),
         manifest,
         (*added,),
         indexed=True,
     )
-
-
-def _located(root: str, manifest: Manifest, listed: list[ObjectInfo], advice: str) -> list[ObjectInfo]:
-    by_name = naming.by_name(root, listed, {shard.name for shard in manifest.shards})
-    files = []
-    for shard in manifest.shards:
-        url = urls.join(root, shard.name)
-        file = by_name.get(shard.name) if listed else ObjectInfo(url)
-        if file is None:
-            raise NotFoundError(f"{public_url(url)} is in the dataset's index, but does not exist. {advice}")
-        if file.size not in (None, shard.size):
-            raise ObjectChangedError(
-                f"{public_url(url)} has {file.size} bytes, and had {shard.size} when it was indexed. {advice}"
-            )
-        files.append(file._replace(size=shard.size))
-    return files
-
-
-def described(
-    client: Client, files: list[ObjectInfo], within: Cancellation | None = None
-) -> list[ObjectInfo]:
-    """The files with the sizes and versions that a listing would have given."""
-    if all(file.version is not None for file in files):
-        return files
-    tasks = (
-        Task(file.url, 0, functools.partial(client.stat, file.url))
-        if file.version is None
-        else Task.ready(file)
-        for file in files
-    )
-    with Prefetcher(tasks, 0, 16, client.policy.dataset, within) as results:
-        return list(results)
 
 
 def _joined(catalogs: list[Catalog]) -> Catalog:

@@ -12,7 +12,7 @@ from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
 from shardscope.errors import ShardscopeError
 from shardscope.plan import stable
 from shardscope.sources.cached_listing import impatient
-from shardscope.sources.discovery import described
+from shardscope.sources.catalog import described
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
 from shardscope.stream.client import Client

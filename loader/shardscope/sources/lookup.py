@@ -171,8 +171,12 @@ def _counted_record(source: Source, numbers: range, index: int) -> Any:
     ends = np.cumsum(source.indexed.table["samples"][numbers.start : numbers.stop])
     at = int(np.searchsorted(ends, index, "right"))
     index -= int(ends[at - 1]) if at else 0
-    with contextlib.closing(_indexed_records(source, [numbers[at]])) as records:
-        for passed, record in enumerate(records):
+    reader = microshard_reader(source, numbers[at], index, source.client.read_ahead.budget_bytes)
+    with (
+        Prefetcher([reader.task()], 0, 1, source.name) as fetched,
+        contextlib.closing(reader.records(next(fetched))) as lists,
+    ):
+        for passed, record in enumerate(itertools.chain.from_iterable(lists), reader.first):
             if passed == index or (isinstance(record, Damaged) and record.ends_shard):
                 return record
     raise CorruptDataError(f"{source.describe(numbers[at])} holds fewer samples than its index says.")

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from shardscope.formats.base import ScannedFormat
 from shardscope.formats.reader import Pieces
 from shardscope.plan.manifest import BLOCK_BYTES, Blocks
-from shardscope.sources.discovery import INDEX_AGAIN
+from shardscope.sources.catalog import INDEX_AGAIN
 from shardscope.sources.fetcher import DOWNLOADS, Check, Extent
 from shardscope.sources.source import Source
 from shardscope.stream import ranges
@@ -74,6 +74,10 @@ class MicroshardReader:
         """`fetched` is the task's result."""
         yield from self.source.records(self.number, fetched)
 
+    def checks(self) -> list[Task[Any]]:
+        """Tasks that between them fetch and verify it."""
+        return [self.task()]
+
 
 class _InBlocks(MicroshardReader):
     is_whole = False
@@ -120,6 +124,9 @@ class _Streamed(_InBlocks):
             yield from source.format.records_from(
                 self._chunks(blocks), public_url(file.url), shard, microshard, self._entry
             )
+
+    def checks(self) -> list[Task[Any]]:
+        return list(map(self._verified, self._blocks))
 
     def _chunks(self, fetched: Iterator[Any]) -> Iterator[memoryview]:
         for block, data in zip(self._blocks, fetched, strict=True):

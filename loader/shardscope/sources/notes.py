@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
-from shardscope.errors import CorruptDataError, ShardscopeError
+from shardscope.errors import ShardscopeError
 from shardscope.plan import stable, versions
+from shardscope.plan.manifest import damaged_manifest
 from shardscope.sources import naming
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -46,9 +47,7 @@ def parse(manifest: bytes | bytearray, url: str) -> Lines:
         if not all(map(_is_plain, lines)):
             raise ValueError("a name leads outside the dataset's folder")
     except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error) as error:
-        raise CorruptDataError(
-            f"The manifest {url} is damaged: {error}. Run `shardscope index` again."
-        ) from None
+        raise damaged_manifest(url, error) from None
     return lines
 
 

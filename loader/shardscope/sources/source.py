@@ -15,8 +15,9 @@ from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
 from shardscope.sources import naming, splits
 from shardscope.sources.cached_listing import discover_with_cache
+from shardscope.sources.catalog import INDEX_AGAIN
 from shardscope.sources.detect import make_format
-from shardscope.sources.discovery import INDEX_AGAIN, ManifestChoice, discover
+from shardscope.sources.discovery import ManifestChoice, discover
 from shardscope.sources.fetcher import DOWNLOADS, Check, Extent, Fetcher
 from shardscope.sources.fingerprint import fingerprint_of
 from shardscope.sources.footers import Footers

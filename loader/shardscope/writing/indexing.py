@@ -25,8 +25,9 @@ from shardscope.plan.manifest import (
 )
 from shardscope.plan.sizing import TARGET_BYTES, Sizing
 from shardscope.sources import listing, naming, splits
+from shardscope.sources.catalog import described
 from shardscope.sources.detect import detect, make_format
-from shardscope.sources.discovery import described, manifest_url
+from shardscope.sources.discovery import manifest_url
 from shardscope.sources.notes import holds_notes
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo

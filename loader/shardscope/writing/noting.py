@@ -7,8 +7,8 @@ from shardscope.formats.base import Format
 from shardscope.formats.headers import Headers
 from shardscope.plan.manifest import MANIFEST_NAME, Manifest
 from shardscope.sources import notes
+from shardscope.sources.counting import counted
 from shardscope.sources.detect import detect
-from shardscope.sources.discovery import counted
 from shardscope.sources.listing import Selection
 from shardscope.sources.notes import Notes
 from shardscope.storage import urls

@@ -1,5 +1,6 @@
 """Checks every microshard against its manifest."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedErro
 from shardscope.formats.base import FormatOptions
 from shardscope.sources import listing
 from shardscope.sources.discovery import ManifestChoice
+from shardscope.sources.microshards import microshard_reader
 from shardscope.sources.source import Source
 from shardscope.stream.client import Client
 from shardscope.stream.prefetch import Prefetcher
@@ -33,13 +35,19 @@ def indexed_source(
 def verify(source: Source, progress: Callable[[int, int], None]) -> Verification:
     manifest, settings = source.indexed, source.client.read_ahead
     problems, done, total, without_hash = [], 0, int(manifest.table["length"].sum()), 0
-    tasks = map(source.fetching, range(len(manifest)))
-    with Prefetcher(tasks, settings.budget_bytes, settings.connections) as results:
-        for number in range(len(manifest)):
-            try:
-                next(results)
-            except (CorruptDataError, NotFoundError, ObjectChangedError) as error:
-                problems.append(str(error))
+    readers = (microshard_reader(source, number, 0, settings.budget_bytes) for number in range(len(manifest)))
+    checks, ahead = itertools.tee(reader.checks() for reader in readers)
+    with Prefetcher(
+        itertools.chain.from_iterable(ahead), settings.budget_bytes, source.connections
+    ) as results:
+        for number, tasks in enumerate(checks):
+            found = []
+            for _ in tasks:
+                try:
+                    next(results)
+                except (CorruptDataError, NotFoundError, ObjectChangedError) as error:
+                    found.append(str(error))
+            problems += found[:1]
             _, shard, microshard = source.locate(number)
             without_hash += not source.format.expected_hash(shard, microshard)
             done += microshard.length

@@ -1,0 +1,61 @@
+"""The objects that a dataset reads, once they are settled."""
+
+import functools
+from dataclasses import dataclass, field
+
+from shardscope.errors import NotFoundError, ObjectChangedError
+from shardscope.plan.manifest import Manifest
+from shardscope.sources import naming
+from shardscope.storage import urls
+from shardscope.storage.base import ObjectInfo
+from shardscope.stream.client import Client
+from shardscope.stream.operation import Cancellation
+from shardscope.stream.prefetch import Prefetcher
+from shardscope.stream.tasks import Task
+from shardscope_telemetry.redact import public_url
+
+INDEX_AGAIN = "Run `shardscope index` again."
+
+
+@dataclass(frozen=True)
+class Catalog:
+    format: str
+    files: list[ObjectInfo]  # with a manifest, one for each of its shards
+    manifest: Manifest | None
+    added: tuple[str, ...] = ()  # shards that the manifest does not know
+    offline: bool = False  # the store was out of reach, so this came from the cache
+    indexed: bool = False  # by `shardscope index` or a writer
+    companions: list[ObjectInfo] = field(default_factory=list)  # see `Format.companions`
+    unopened: list[ObjectInfo] = field(default_factory=list)  # shards that a preview left out
+
+
+def located(root: str, manifest: Manifest, listed: list[ObjectInfo], advice: str) -> list[ObjectInfo]:
+    by_name = naming.by_name(root, listed, {shard.name for shard in manifest.shards})
+    files = []
+    for shard in manifest.shards:
+        url = urls.join(root, shard.name)
+        file = by_name.get(shard.name) if listed else ObjectInfo(url)
+        if file is None:
+            raise NotFoundError(f"{public_url(url)} is in the dataset's index, but does not exist. {advice}")
+        if file.size not in (None, shard.size):
+            raise ObjectChangedError(
+                f"{public_url(url)} has {file.size} bytes, and had {shard.size} when it was indexed. {advice}"
+            )
+        files.append(file._replace(size=shard.size))
+    return files
+
+
+def described(
+    client: Client, files: list[ObjectInfo], within: Cancellation | None = None
+) -> list[ObjectInfo]:
+    """The files with the sizes and versions that a listing would have given."""
+    if all(file.version is not None for file in files):
+        return files
+    tasks = (
+        Task(file.url, 0, functools.partial(client.stat, file.url))
+        if file.version is None
+        else Task.ready(file)
+        for file in files
+    )
+    with Prefetcher(tasks, 0, 16, client.policy.dataset, within) as results:
+        return list(results)
