@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardscope import audio, images, leases, objects, video
     from shardscope.cache import Cache
     from shardscope.credentials import Credentials, LightningConnection, Refresh
+    from shardscope.plan.state_format import merge_states
     from shardscope.pytorch.dataset import StreamingDataset
     from shardscope.pytorch.loader import DataLoader
     from shardscope.pytorch.mixing import mix
@@ -49,6 +50,7 @@ _LAZY = {
     "collect_throughput_stats": "shardscope_telemetry.stats",
     "diagnose": "shardscope_telemetry.explain.diagnosis",
     "index": "shardscope.writing.indexing",
+    "merge_states": "shardscope.plan.state_format",
     "mix": "shardscope.pytorch.mixing",
     "open": "shardscope.stream.file",
     "watch": "shardscope.pytorch.watch",
@@ -80,6 +82,7 @@ __all__ = [
     "images",
     "index",
     "leases",
+    "merge_states",
     "mix",
     "objects",
     "observe",

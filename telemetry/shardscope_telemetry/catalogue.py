@@ -163,6 +163,11 @@ PACKED_TOKENS = Metric(
 DOCUMENTS_CUT = Metric(
     "shardscope_documents_cut_total", "counter", "Documents that packing cut to fit a sequence."
 )
+SOURCE_LAPS = Metric(
+    "shardscope_source_laps_total",
+    "counter",
+    "Laps that a source of an endless mix has finished. Each rank counts its part, so sum over the ranks.",
+)
 WORKER_RESTARTS = Metric(
     "shardscope_worker_restarts_total",
     "counter",

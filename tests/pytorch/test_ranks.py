@@ -176,7 +176,7 @@ def test_a_mix_in_order_reaches_the_rest_in_later_epochs(tmp_path):
     small = StreamingDataset(indexed(tmp_path / "b", [4], first=100), transform=number_of)
     loader = DataLoader(mix({large: 1, small: 1}), batch_size=4)
     assert set(flat(flat(batches_of(loader) for _ in range(3)))) == {*range(12), *range(100, 104)}
-    for bad in ({}, {large: 0}, [large], {mix({large: 1, small: 1}): 1}):
+    for bad in ({}, {large: 0}, [large]):
         with pytest.raises(ConfigurationError):
             mix(bad)
 

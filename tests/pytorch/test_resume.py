@@ -154,7 +154,7 @@ def test_a_foreign_state_is_refused_by_name(tmp_path):
         ("seed was 0 and is now 1", dataset_of(here, seed=1), 4, state),
         ("shuffle was True", dataset_of(here, shuffle=False), 4, state),
         ("batch_size was 4 and is now 5.*shardscope index", dataset_of(here), 5, state),
-        ("Upgrade", dataset_of(here), 4, state | {"version": 2}),
+        ("Upgrade", dataset_of(here), 4, state | {"version": 3}),
         ("damaged", dataset_of(here), 4, state | {"layout": None}),
         ("not a shardscope loader state", dataset_of(here), 4, {"model": 1}),
     ]:
@@ -181,12 +181,13 @@ def test_a_peek_inside_the_loop_takes_nothing_from_the_pass_or_its_state(folder,
     assert loader.dataset.epoch == 1
 
 
-def test_a_pass_whose_order_cannot_be_picked_up_again_says_so(tmp_path):
-    dataset = dataset_of(write_shards(tmp_path, COUNTS))
-    loader = DataLoader(dataset, num_workers=2, persistent_workers=True, in_order=False)
-    with pytest.raises(ConfigurationError, match="a loader of its own"):
-        for _ in loader:
-            next(iter(loader))
+def test_a_peek_takes_nothing_from_a_pass_in_any_order_either(tmp_path):
+    dataset, seen = dataset_of(write_shards(tmp_path, COUNTS)), []
+    loader = DataLoader(dataset, 8, num_workers=2, persistent_workers=True, in_order=False)
+    for batch in loader:
+        seen += batch.tolist()
+        next(iter(loader))
+    assert sorted(seen) == ALL
 
 
 def test_another_loader_over_the_dataset_leaves_a_place_alone(folder):

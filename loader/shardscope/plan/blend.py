@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 from shardscope.plan import stable
+
+_SCALE = 10**12
 
 
 class Blend:
@@ -32,6 +35,38 @@ class Blend:
                 return source
             position -= earlier
         raise ValueError("An empty blend has no positions.")
+
+
+class EndlessBlend:
+    """A blend by weight that halves its sources again and again, so that a thousand cost little."""
+
+    def __init__(self, weights: Sequence[float], *seed: object) -> None:
+        # Rounded, so that 70:25:5 and 0.7:0.25:0.05 are the same.
+        shares = [round(float(f"{weight / sum(weights):.12g}") * _SCALE) for weight in weights]
+        self._root = _halved([(source, max(share, 1)) for source, share in enumerate(shares)], seed)
+
+    def source_at(self, position: int) -> int:
+        node = self._root
+        while not isinstance(node, int):
+            count, among, phase, left, right = node
+            earlier, leftover = divmod(position * count + phase, among)
+            node, position = (left, earlier) if leftover + count >= among else (right, position - earlier)
+        return node
+
+
+def _halved(shares: list[tuple[int, int]], seed: tuple[object, ...]) -> Any:
+    """A source, or else the left half's share, that of both halves, a phase, and the halves."""
+    if len(shares) == 1:
+        return shares[0][0]
+    halves = shares[: len(shares) // 2], shares[len(shares) // 2 :]
+    count, among = (sum(share for _, share in each) for each in (halves[0], shares))
+    phase = stable.number(*seed, shares[0][0], len(shares)) % among
+    return count, among, phase, *(_halved(half, seed) for half in halves)
+
+
+def whole_weights(weights: Sequence[float]) -> list[int]:
+    """Counts for a `Blend` of sources whose sizes are not known."""
+    return [max(round(weight / max(weights) * (1 << 30)), 1) for weight in weights]
 
 
 def epoch_counts(sizes: Sequence[int], weights: Sequence[float], until: str) -> list[int]:

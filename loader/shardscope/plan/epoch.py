@@ -21,6 +21,10 @@ class Segment(NamedTuple):
     end: int
     stretches: list[Stretch]
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
     def consumed(self, count: int) -> list[int]:
         """Each source's part of the segment's first `count` positions."""
         reached = self.blend.before(min(self.start + count, self.end))
@@ -33,7 +37,8 @@ class EpochPlan:
         orderings: list[Ordering],
         counts: list[int],  # the samples that an epoch takes from each source
         epoch: int,
-        history: Iterable[tuple[Layout, int]],  # earlier layouts, and the batches a rank took under each
+        # Earlier layouts, each with the batches that a rank took, or the samples that each worker did.
+        history: Iterable[tuple[Layout, int | tuple[int, ...]]],
         layout: Layout,
         quota: int | None = None,  # samples in an epoch over all ranks, if that is fixed
     ) -> None:
@@ -47,11 +52,16 @@ class EpochPlan:
         ]
         self._blend = Blend(counts, *orderings[0].seed, epoch)
         self._whole = (self._blend, self._sequences)
-        for earlier, batches in history:
+        self.earlier: list[list[Segment]] = []  # each earlier layout's segments, by slot
+        for earlier, taken in history:
             deal = Deal(earlier, self._blend.total, quota)
-            if quota is not None:
-                quota = max(quota - int(deal.taken(batches, with_padding=True).sum()), 0)
-            self._keep_remainder(deal, batches)
+            if isinstance(taken, int):
+                if taken > deal.batches(0):
+                    raise ValueError(f"the epoch never had {taken} batches")
+                if quota is not None:
+                    quota = max(quota - int(deal.taken(taken, with_padding=True).sum()), 0)
+                taken = tuple(deal.taken(taken).tolist())
+            self._keep_remainder(deal, taken)
         self.deal = Deal(layout, self._blend.total, quota)
 
     def segments(self, rank: int, worker: int) -> tuple[Segment, Segment]:
@@ -76,11 +86,13 @@ class EpochPlan:
         spans = zip(self._orderings, sequences, blend.before(start), blend.before(end), strict=True)
         return Segment(blend, start, end, [Stretch(*span, seed) for span in spans])
 
-    def _keep_remainder(self, deal: Deal, batches: int) -> None:
+    def _keep_remainder(self, deal: Deal, taken: tuple[int, ...]) -> None:
         bounds = [*deal.bounds.tolist(), self._blend.total]  # the dropped tail is one more slot
         segments = [self._segment(self._blend, self._sequences, *pair) for pair in itertools.pairwise(bounds)]
-        taken = [*deal.taken(batches).tolist(), 0]
-        consumed = [segment.consumed(count) for segment, count in zip(segments, taken, strict=True)]
+        self.earlier.append(segments)
+        if any(count > segment.size for segment, count in zip(segments, taken, strict=False)):
+            raise ValueError("more was read than was dealt")
+        consumed = [segment.consumed(count) for segment, count in zip(segments, (*taken, 0), strict=True)]
         remainders = [
             Remainder(
                 [segment.stretches[source] for segment in segments], [each[source] for each in consumed]

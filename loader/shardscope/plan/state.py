@@ -1,82 +1,80 @@
-"""How far a loader has got, as the small JSON document that goes into a checkpoint."""
+"""How far one rank has got in an epoch."""
 
-import copy
 import dataclasses
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardscope.errors import ConfigurationError
-from shardscope.plan import versions
 from shardscope.plan.deal import Layout
 
-KIND, VERSION = "loader state", 1
+
+class OpenBlock(NamedTuple):
+    """A block that a partition of an earlier layout had begun, and that one of today's will finish."""
+
+    generation: int  # the layout's place in the history
+    partition: int  # counted over all ranks
+    start: int
+    delivered: int
 
 
-@dataclass
-class Progress:
+@dataclass(frozen=True)
+class PassState:
+    """A rank has `layout.workers` partitions, numbered from 0, and takes a batch from each in turn."""
+
     epoch: int
     layout: Layout
     batches: int = 0  # that the trainer has received under this layout
-    skipped: dict[str, int] = field(default_factory=dict)  # by rank, for receipts
-    # With a manifest, the layouts before this one; nothing else is needed.
-    history: list[tuple[Layout, int]] = field(default_factory=list)
-    # Without one, whose progress this is, where each worker stands, and whose batch comes next.
+    skipped: Mapping[str, int] = field(default_factory=dict)  # by rank, for receipts
+    history: tuple[tuple[Layout, int], ...] = ()  # the epoch's earlier layouts, each with its batches
+    # Whose state this is, and where each partition stands. Where the counts above say that for every
+    # rank, there is no rank and there are no cursors.
     rank: int | None = None
-    cursors: dict[str, Any] = field(default_factory=dict)
-    next_worker: int = 0
+    cursors: Mapping[str, Any] = field(default_factory=dict)
+    next_worker: int = 0  # the partition whose turn it is
+    # With stages: how many inputs each partition of each earlier layout opened, and the blocks left open.
+    opened: tuple[tuple[int, ...], ...] = ()
+    carried: tuple[OpenBlock, ...] = ()
+    # Of an endless mix: the places of sources that were taken out are kept, and so is who they were.
+    retired: Mapping[str, str] = field(default_factory=dict)
 
-    def moved_to(self, layout: Layout, rank: int | None) -> "Progress":
-        """The same progress for a loader with this layout; `rank` is None with a manifest."""
-        if (layout, rank) == (self.layout, self.rank):
-            return copy.deepcopy(self)
-        if rank is None or not self.cursors:
-            history = self.history + ([(self.layout, self.batches)] if self.batches else [])
-            skipped = dict(self.skipped) if layout.ranks == self.layout.ranks == 1 else {}
-            return Progress(self.epoch, layout, skipped=skipped, history=history, rank=rank)
-        was, now = {**vars(self.layout), "rank": self.rank}, {**vars(layout), "rank": rank}
-        raise ConfigurationError(
-            f"This state does not fit this loader: {_differences(was, now)}. Without a manifest, each rank "
-            "needs its own state and the same layout. `shardscope index` lifts that limit for later runs."
+    @property
+    def started(self) -> bool:
+        return bool(self.batches or self.history or self.cursors)
+
+    @property
+    def job_batches(self) -> int:
+        """The batches of all ranks in this epoch, if every rank has taken as many as this one."""
+        return sum(layout.ranks * batches for layout, batches in (*self.history, (self.layout, self.batches)))
+
+    @property
+    def turns(self) -> list[int]:
+        """The partitions, starting with the one whose turn it is."""
+        count = self.layout.workers
+        return [(self.next_worker + step) % count for step in range(count)]
+
+    def advance(self, partition: int, cursor: Any) -> "PassState":
+        """After one more batch. It runs for every batch, so it avoids `dataclasses.replace`."""
+        state = object.__new__(PassState)
+        cursors = self.cursors if self.rank is None else {**self.cursors, str(partition): cursor}
+        turn = (partition + 1) % self.layout.workers
+        vars(state).update(vars(self), batches=self.batches + 1, cursors=cursors, next_worker=turn)
+        return state
+
+    def skipping(self, rank: int, samples: int) -> "PassState":
+        total = self.skipped.get(str(rank), 0) + samples
+        return dataclasses.replace(self, skipped={**self.skipped, str(rank): total})
+
+    def move(self, layout: Layout, rank: int | None) -> "PassState":
+        """The start of another layout in the same epoch. The caller supplies any cursors."""
+        history = self.history + (((self.layout, self.batches),) if self.batches else ())
+        skipped = self.skipped if layout.ranks == self.layout.ranks == 1 else {}
+        return dataclasses.replace(
+            self,
+            layout=layout,
+            batches=0,
+            skipped=skipped,
+            history=history,
+            rank=rank,
+            cursors={},
+            next_worker=0,
         )
-
-    def to_document(self, identity: Mapping[str, Any]) -> dict[str, Any]:
-        fields = dataclasses.asdict(self) | {
-            "history": [[vars(layout), count] for layout, count in self.history]
-        }
-        # Only JSON's own types, which is also what torch.load accepts by default.
-        document = versions.header(KIND, VERSION) | {"identity": dict(identity)} | fields
-        return dict(json.loads(json.dumps(document)))
-
-    @classmethod
-    def from_document(cls, document: object, identity: Mapping[str, Any]) -> "Progress":
-        fields = versions.check_header(document, KIND, VERSION, "This state")
-        try:
-            if fields["identity"] != identity:
-                raise ConfigurationError(
-                    f"This state is from another dataset: {_differences(fields['identity'], identity)}. "
-                    "Build the dataset as it was when the state was saved, or start without the state."
-                )
-            progress = cls(
-                fields["epoch"],
-                Layout(**fields["layout"]),
-                fields["batches"],
-                dict(fields["skipped"]),
-                [(Layout(**layout), count) for layout, count in fields["history"]],
-                fields["rank"],
-                copy.deepcopy(dict(fields["cursors"])),
-                fields["next_worker"],
-            )
-            if min(progress.epoch, progress.batches) < 0:
-                raise ValueError("a count is negative")
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise ConfigurationError(
-                f"This loader state is damaged: {error!r}. Use another checkpoint."
-            ) from None
-        return progress
-
-
-def _differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-    return "; ".join(f"{name} was {was.get(name)!r} and is now {now.get(name)!r}" for name in changed)

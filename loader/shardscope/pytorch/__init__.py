@@ -1,1 +1,1 @@
-"""The dataset and the loader: the only code that imports torch."""
+"""The thin layer that users see: the dataset, the loader and `watch`."""

@@ -137,10 +137,12 @@ class Source:
         self, starts: Iterable[tuple[int, int]], settings: ReadAhead, adapt: Adapter | None = None
     ) -> ChunkedObjects:
         """Whole shards, each from an offset. A cache has its own size of range."""
-        if self._cache:
-            settings = dataclasses.replace(settings, range_bytes=self._scan_range)
+        settings = dataclasses.replace(settings, range_bytes=self.range_bytes(settings))
         objects = ((self.files[shard], start) for shard, start in starts)
         return ChunkedObjects(self.client, objects, settings, self if self._cache else None, adapt=adapt)
+
+    def range_bytes(self, settings: ReadAhead) -> int:
+        return self._scan_range if self._cache else settings.range_bytes
 
     def has_range(self, file: ObjectInfo, start: int, end: int) -> bool:
         return self._cache is not None and self._cache.has(_range_key(file, start, end))

@@ -135,7 +135,7 @@ class ChunkedObjects:
             weight = _CACHED_WEIGHT if self._cached and self._cached.has_range(info, first, end) else 1
             read = functools.partial(self._read, info, first, max(first, start), end)
             repeatable = not self._cached and self._client.may_race(info.url)
-            task = Task(info.url, weight * (end - first), read, repeatable=repeatable)
+            task: Task[Any] = Task(info.url, weight * (end - first), read, repeatable=repeatable)
             yield self._adapt(task) if self._adapt else task
 
     def _read(self, info: ObjectInfo, first: int, start: int, end: int, within: Cancellation) -> memoryview:

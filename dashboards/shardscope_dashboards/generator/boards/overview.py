@@ -201,6 +201,12 @@ def _pipeline() -> list[list[p.Panel]]:
                 ratio(IN_RANGE.increase(c.PACKED_TOKENS, kind="padding"), IN_RANGE.increase(c.PACKED_TOKENS)),
             ).no_value("no packing"),
             p.stat(
+                "Laps",
+                "How often the sources of endless mixes were read whole in the time range, all together.",
+                p.COUNT,
+                IN_RANGE.increase(c.SOURCE_LAPS),
+            ),
+            p.stat(
                 "Documents cut",
                 "Documents that packing cut to fit a sequence in the time range.",
                 p.COUNT,

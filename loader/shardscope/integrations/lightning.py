@@ -1,0 +1,51 @@
+"""What a loader must know about PyTorch Lightning, with or without our callback."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from shardscope.integrations.callers import frames_of, warn_of_unknown_version
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _selves() -> list[Any]:
+    return [frame.f_locals.get("self") for frame in frames_of(*_PACKAGES)]
+
+
+def _fitting_trainer(selves: list[Any]) -> Any:
+    kinds = tuple(sys.modules[name].Trainer for name in _PACKAGES if name in sys.modules)
+    return next((each for each in selves if isinstance(each, kinds) and each.state.fn == "fit"), None)
+
+
+def epoch() -> int | None:
+    """From an end-of-epoch checkpoint Lightning loads no loader state, and may fetch before `set_epoch`."""
+    trainer = _fitting_trainer(_selves())
+    return None if trainer is None else int(trainer.current_epoch)
+
+
+def prefetch_probe() -> Callable[[], bool]:
+    """Given no length, Lightning fetches one batch ahead of training. The result says if it holds one now.
+
+    Nothing public tells, so this reads the `batches` of its private fetcher.
+    """
+    selves = _selves()
+    if fetcher := next((each for each in selves if isinstance(getattr(each, "batches", None), list)), None):
+        alive = weakref.ref(fetcher)  # it owns the loader
+        return lambda: bool(getattr(alive(), "batches", None))
+    by_lightning = any(type(each).__name__ == "CombinedLoader" for each in selves)
+    if (
+        by_lightning
+        and _fitting_trainer(selves)
+        and not any(hasattr(each, "iterator_wrapper") for each in selves)
+    ):
+        warn_of_unknown_version("Lightning", "a resume from the middle of an epoch may leave out a batch")
+    return bool
+
+
+def is_fabric_calling() -> bool:
+    """Fabric counts its passes from 0 again after a restart, which would overrule a loaded state."""
+    return any(
+        frame.f_code.co_name == "__iter__" for frame in frames_of("lightning.fabric", "lightning_fabric")
+    )

@@ -1,0 +1,125 @@
+"""Calls a function on samples, and deals with its failures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardscope.errors import ConfigurationError, ShardscopeError, TransformError
+from shardscope.pipeline import seeding
+from shardscope.pipeline.context import ALL_ITEMS, NO_ITEM, Context, Item, SampleId
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events, stages
+
+
+class KillingSampleError(TransformError, RuntimeError):
+    """Also a RuntimeError, which is what torch raises when a worker dies."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Holds the place of a sample that `on_error="skip"` left out."""
+
+    reason: str
+    message: str
+
+    def report(self, dataset: str) -> None:
+        events.add(catalogue.SAMPLES_SKIPPED, dataset=dataset, reason=self.reason)
+        events.note("warning", "Skipped a sample.", dataset=dataset, reason=self.reason, cause=self.message)
+
+
+def described(id: SampleId) -> str:
+    return f"{id[0]!r} of {id[1]}"
+
+
+@dataclass
+class Caller:
+    context: Context
+    dataset: str
+    what: str  # as in "Sample 'a' of URL failed in the transform"
+    skips: Callable[[SampleId], bool]
+    error: type[ShardscopeError] = TransformError
+    scope: int | None = None  # of its seeds; None if whoever calls it has seeded already
+    failures: int = 0
+    _calls: int = 0
+
+    def seed(self) -> None:
+        """Before each run of the user's code, since other code draws in between."""
+        if self.scope is not None and self.context.seeding:
+            seeding.seed(self.scope, self._calls)
+            self._calls += 1
+
+    def each(self, function: Callable[[Any], Any], items: list[Item]) -> list[Item]:
+        """One result or `Skipped` for each item."""
+        items, clock, index = self.without_fatal(items), stages.clock(), self.context.in_hand.index
+        results: list[Item] = []
+        self.context.in_hand.hold(items)
+        self.seed()
+        for index[0], (value, id) in enumerate(items):
+            if value.__class__ is not Skipped:
+                clock.url = id[1]
+                try:
+                    value = function(value)
+                except Exception as cause:
+                    value = self.failed(id, cause, value)
+            results.append((value, id))
+        self.let_go()
+        return results
+
+    def together(self, function: Callable[[list[Any]], Any], items: list[Item]) -> Any:
+        """One call for all. If that has killed workers, each is first tried alone, to find which."""
+        in_hand = self.context.in_hand
+        if self.context.fatal and (items[0][1][:2], True) in self.context.fatal:
+            self.each(lambda value: _ignoring_errors(function, [value]), items)
+        in_hand.hold(items)
+        self.seed()
+        in_hand.index[0], stages.clock().url = ALL_ITEMS, items[0][1][1]
+        try:
+            return function([value for value, _ in items])
+        finally:
+            self.let_go()
+
+    def pick_up(self, item: Item) -> None:
+        """For a stage that calls the user's code itself."""
+        self.context.in_hand.hold([item])
+        self.context.in_hand.index[0], stages.clock().url = 0, item[1][1]
+
+    def let_go(self) -> None:
+        self.context.in_hand.index[0] = NO_ITEM
+
+    def without_fatal(self, items: list[Item]) -> list[Item]:
+        """Samples that kill workers never get as far as the user's code again."""
+        fatal = self.context.fatal
+
+        def checked(value: Any, id: SampleId) -> Item:
+            if value.__class__ is Skipped or (how := fatal.get((id[:2], False))) is None:
+                return value, id
+            return self.refused(id, KillingSampleError(f"Sample {described(id)} {how}")), id
+
+        return [checked(*item) for item in items] if fatal else items
+
+    def failed(self, id: SampleId, cause: Exception, value: Any = None) -> Skipped:
+        if isinstance(cause, ConfigurationError):
+            raise cause  # a missing extra, say: skipping would only hide it
+        message = f"Sample {described(id)} {self.what}: {type(cause).__name__}: {cause}"
+        if isinstance(cause, KeyError) and isinstance(value, dict):
+            message += f". It has {list(value)}" + "; do its other members lie apart in the tar?" * (
+                "__key__" in value
+            )
+        error = self.error(message)
+        error.__cause__ = cause
+        return self.refused(id, error)
+
+    def refused(self, id: SampleId, error: Exception) -> Skipped:
+        """Raises the error, unless the sample's dataset skips bad ones."""
+        self.failures += 1
+        if not self.skips(id):
+            self.let_go()
+            raise error
+        return Skipped("transform" if isinstance(error, TransformError) else "corrupt", str(error))
+
+
+def _ignoring_errors(function: Callable[[Any], Any], argument: Any) -> None:
+    try:
+        function(argument)
+    except Exception:
+        return

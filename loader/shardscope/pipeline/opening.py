@@ -1,0 +1,106 @@
+"""Finds a source, and makes the dataset that reads it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from shardscope import checks
+from shardscope.cache.cache import CacheAccess
+from shardscope.errors import ConfigurationError, NotFoundError
+from shardscope.pipeline.dataset import Dataset, Splitting
+from shardscope.pipeline.definition import Input, Pipeline
+from shardscope.plan import stable
+from shardscope.plan.lease import Lease, selection_of
+from shardscope.plan.manifest import view_id
+from shardscope.plan.view import View
+from shardscope.sources import listing
+from shardscope.sources.discovery import ManifestChoice
+from shardscope.sources.source import DatasetOptions, Source, split_options
+from shardscope.storage import urls
+from shardscope.stream.client import Client
+from shardscope_telemetry.emit import events
+from shardscope_telemetry.redact import printable, public_url
+
+
+class Finding(NamedTuple):
+    source: listing.Locations
+    manifest: ManifestChoice
+    cache_dir: urls.Location | None
+    cache_bytes: int | str | None
+    name: str | None
+    options: DatasetOptions
+
+
+class Reading(NamedTuple):
+    shuffle: bool
+    seed: int
+    shuffle_bytes: int | str
+    transform: Callable[[Any], Any] | None
+    on_error: str
+    lease: Lease | None
+
+
+def open_dataset(
+    finding: Finding,
+    reading: Reading,
+    hashes: tuple[str | None, str | None],  # of the preprocessing and the tokenizer
+    splitting: Splitting,
+    extent: Mapping[str, Any],
+) -> Dataset:
+    checks.one_of("shuffle", reading.shuffle, (True, False))
+    checks.one_of("on_error", reading.on_error, ("raise", "skip"))
+    seed, lease = checks.whole_number("seed", reading.seed), reading.lease
+    window_bytes = checks.byte_size("shuffle_bytes", reading.shuffle_bytes)
+    if reading.transform is not None and not callable(reading.transform):
+        raise ConfigurationError(f"transform must be a function of one sample, not {reading.transform!r}.")
+    if lease is not None:
+        if not isinstance(lease, Lease):
+            raise ConfigurationError(f"lease must be a shardscope.leases.Lease, not {type(lease).__name__}.")
+        chosen = (
+            splitting.rank,
+            splitting.world_size,
+            extent["batches_per_epoch"],
+            extent["partitions"],
+            seed or None,
+        )
+        if any(each is not None for each in chosen) or splitting.uneven not in (None, "keep"):
+            raise ConfigurationError(
+                "A lease is read whole by one peer, in its own order. Leave out seed=, rank=, "
+                "world_size=, uneven=, batches_per_epoch= and partitions=."
+            )
+        splitting, seed = (
+            Splitting(splitting.batch_size, splitting.uneven, 0, 1),
+            stable.number(lease.id) >> 32,
+        )
+
+    source = _found(finding, lease)
+    view = View(source.manifest, *hashes) if source.manifest else None
+    selection = selection_of(lease, source.indexed, view.id) if lease and view else None
+    window = window_bytes if reading.shuffle else None
+    input = Input(source, reading.transform, reading.on_error == "skip", seed, window, view, lease, selection)
+    return Dataset(Pipeline(source.name, view_id(source.content_id, *hashes), input, **extent), splitting)
+
+
+def _found(finding: Finding, lease: Lease | None) -> Source:
+    if finding.cache_bytes is not None and finding.cache_dir is None:
+        raise ConfigurationError("cache_bytes= limits a cache. Pass cache_dir= too.")
+    locations = listing.expand(finding.source)
+    name = printable(_default_name(locations) if finding.name is None else str(finding.name))
+    events.announce(name)
+    reading, access = split_options(finding.options)
+    client = Client(access, name)
+    cache = None if finding.cache_dir is None else CacheAccess(finding.cache_dir, finding.cache_bytes)
+    source = Source(client, locations, finding.manifest, reading, cache, lease.manifest if lease else None)
+    if lease and source.manifest is None:
+        raise NotFoundError(f"A lease needs the manifest that it was planned from, and {name!r} has none.")
+    if source.manifest is not None and not source.manifest.samples:
+        raise NotFoundError(f"{public_url(locations[0])} holds no samples.")
+    return source
+
+
+def _default_name(locations: list[str]) -> str:
+    first = locations[0]
+    if pattern := urls.glob(first):
+        first = urls.parent(pattern[0])
+    elif listing.has_shard_suffix(first) or len(locations) > 1:
+        first = urls.parent(first)
+    return urls.base_name(first) or "data"

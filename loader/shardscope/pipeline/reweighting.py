@@ -1,0 +1,91 @@
+"""Lets an endless mix resume with other weights or sources. Every source goes on where it was."""
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+from shardscope.errors import ConfigurationError
+from shardscope.pipeline import layouts
+from shardscope.pipeline.blocks import BlockCursor
+from shardscope.pipeline.definition import Pipeline, Share
+from shardscope.pipeline.streams import endless_blend
+from shardscope.plan.state import PassState
+from shardscope.plan.state_format import Checkpoint
+from shardscope_telemetry.emit import events
+
+
+def sources_of(pipeline: Pipeline) -> dict[str, list[Any]]:
+    """What a state keeps of each source of an endless mix: a hash of its identity, and its share."""
+    if pipeline.until != "forever":
+        return {}
+    shares = (float(f"{weight / sum(pipeline.weights):.12g}") for weight in pipeline.weights)
+    return {part.name: [part.digest, share] for part, share in zip(pipeline.parts, shares, strict=True)}
+
+
+def adapted(pipeline: Pipeline, saved: Checkpoint) -> Checkpoint:
+    now = sources_of(pipeline)
+    if now == saved.sources:
+        return saved
+    known = dict(saved.states[0].retired) | {name: digest for name, (digest, _) in saved.sources.items()}
+    if changed := [name for name in now if known.get(name, now[name][0]) != now[name][0]]:
+        raise ConfigurationError(
+            f"The source {changed[0]!r} is not what it was when this state was saved: its data, seed, "
+            "shuffle or stages differ. Build it as it was, or give it another name= to read it afresh."
+        )
+    was = {name: float(share) for name, (_, share) in saved.sources.items()}
+    before, after = (
+        {name: f"{share:.6g}" for name, (_, share) in each.items()} for each in (saved.sources, now)
+    )
+    changes = "; ".join(
+        f"{name}: {before.get(name, 'new')} to {after.get(name, 'removed')}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    )
+    events.note(
+        "warning", "The mixture has changed since the state was saved.", dataset=pipeline.name, shares=changes
+    )
+    retired = {name: digest for name, digest in known.items() if name not in now}
+
+    def moved(state: PassState) -> PassState:
+        cursors = {
+            key: _cut_short(
+                pipeline, layouts.share_of(pipeline, state, state.rank or 0, int(key)), cursor, was
+            )
+            if key.isdecimal()
+            else cursor
+            for key, cursor in state.cursors.items()
+        }
+        return dataclasses.replace(state, cursors=cursors, retired=retired)
+
+    return dataclasses.replace(saved, states=tuple(map(moved, saved.states)), sources=now)
+
+
+def _cut_short(pipeline: Pipeline, share: Share, cursor: Any, weights: dict[str, float]) -> Any:
+    """The open block was mixed by the earlier weights, so it ends where its stages had got to."""
+    number, (lap, at, to_pass) = cursor
+    block = BlockCursor(*at or ())
+    if not block.delivered:
+        return cursor
+    position, cursors, earlier = block.start
+    weights = earlier[0] if earlier else weights
+    one_for_one = all(stage.keeps_count for stage in pipeline.stages) and not any(
+        each.skip for each in pipeline.inputs
+    )
+    names = {part.name for part in pipeline.parts}
+    if not one_for_one and all(name in names for name, weight in weights.items() if weight):
+        replayed = block._replace(
+            start=(position, cursors, (weights, position + block.drawn)), size=block.drawn
+        )
+        return number, (lap, replayed, to_pass)
+    if not one_for_one:
+        events.note(
+            "warning",
+            "A source was removed, so the samples that waited in the mix's stages are lost. "
+            "Resume once with its weight at 0 to lose none.",
+            dataset=pipeline.name,
+        )
+    end, cursors = position + (block.delivered if one_for_one else block.drawn), dict(cursors)
+    for name, count in Counter(map(endless_blend(pipeline, share, weights), range(position, end))).items():
+        own_lap, own, passed = cursors.get(name) or (0, None, 0)
+        cursors[name] = own_lap, own, passed + count
+    return number, (lap, BlockCursor((end, cursors, None)), to_pass)

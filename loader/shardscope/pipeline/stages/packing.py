@@ -1,0 +1,203 @@
+"""Packs documents into sequences of one length, with what a model needs to keep them apart."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardscope import checks
+from shardscope.errors import ConfigurationError
+from shardscope.pipeline.calls import Caller, Skipped
+from shardscope.pipeline.context import SampleId, joined
+from shardscope.pipeline.stages.base import Chunks, Stage
+from shardscope.plan import bins, stable
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
+
+IGNORED = -100  # the label that losses pass over
+_ENOUGH_PACKS = 100  # in a block, for its last one to cost under 1%
+_POOL_PACKS = 64  # of whole documents to choose from
+_TEXT_BYTES_A_TOKEN = 4
+
+
+class _Document(NamedTuple):
+    columns: list[NDArray[Any] | None]  # tokens, labels if it has its own, and then the kept fields
+    id: SampleId
+    size: int
+
+    def part(self, start: int, end: int) -> "_Document":
+        return _Document([None if c is None else c[start:end] for c in self.columns], self.id, end - start)
+
+
+@dataclass(frozen=True)
+class Pack(Stage):
+    kind = "pack"
+    length: int
+    field: str
+    eos: int | None
+    pad: int
+    split: bool
+    keep: Mapping[str, float]
+
+    @classmethod
+    def checked(
+        cls, name: str, length: int, field: str, eos: int | None, pad: int, split: bool, keep: Any
+    ) -> Self:
+        checks.one_of("split", split, (True, False))
+        made = ("position_ids", "segment_ids", "labels")
+        if not isinstance(field, str) or field in made:
+            raise ConfigurationError(
+                f'field must name the tokens of a sample, as "input_ids" does, not be {field!r}.'
+            )
+        keep = {} if keep is None else keep
+        if not isinstance(keep, Mapping) or not all(isinstance(fill, numbers.Real) for fill in keep.values()):
+            raise ConfigurationError(
+                f'keep must give each field its fill, as in {{"loss_mask": 0}}, not {keep!r}.'
+            )
+        if clash := keep.keys() & {field, *made}:
+            raise ConfigurationError(f"pack() makes {clash.pop()!r} by itself. Leave it out of keep=.")
+        fills = {
+            key: int(fill) if isinstance(fill, numbers.Integral) else float(fill)
+            for key, fill in keep.items()
+        }
+        eos = None if eos is None else checks.whole_number("eos", eos)
+        length, pad = checks.whole_number("length", length, 1), checks.whole_number("pad", pad, IGNORED)
+        return cls(name, length, field, eos, pad, bool(split), fills)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.length * _TEXT_BYTES_A_TOKEN
+
+    def settings(self) -> list[Any]:
+        return [self.kind, self.length, self.eos, self.pad, self.split]
+
+    def run(self, chunks: Chunks, call: Caller, was_full: Callable[[], bool]) -> Chunks:
+        context, labels = call.context, {"dataset": call.dataset}
+        real, padding = (
+            context.tally(catalogue.PACKED_TOKENS, **labels, kind=k) for k in ("real", "padding")
+        )
+        cut = context.tally(catalogue.DOCUMENTS_CUT, **labels)
+        waiting: list[_Document] = []
+        tokens = count = 0
+        for chunk in itertools.chain(chunks, [None]):
+            for value, id in call.each(self._columns, chunk) if chunk else ():
+                if value.__class__ is Skipped:
+                    yield [(value, id)]
+                elif size := len(value[0]):
+                    waiting.append(_Document(value, id, size))
+                    if size > self.length and not self.split:
+                        waiting[-1] = waiting[-1].part(0, self.length)
+                        cut.add()
+                    tokens += waiting[-1].size
+            if chunk is not None and tokens < self.length * (1 if self.split else _POOL_PACKS):
+                continue
+            if self.split:
+                packs, waiting, cuts = _in_a_row(waiting, self.length, chunk is None)
+                cut.add(cuts)
+            else:
+                packs, waiting = _fitted(waiting, self.length, chunk is None, count)
+            tokens, count = sum(each.size for each in waiting), count + len(packs)
+            for segments in packs:
+                used = sum(each.size for each in segments)
+                real.add(used)
+                padding.add(self.length - used)
+                yield [(self._packed(segments, used), joined([each.id for each in segments]))]
+        if 0 < count < _ENOUGH_PACKS and was_full():
+            events.note_once(
+                "warning",
+                f"A block gives fewer than {_ENOUGH_PACKS} packed sequences, and its last one is padded. "
+                "Raise block_bytes= to waste less.",
+                dataset=call.dataset,
+            )
+
+    def _columns(self, sample: Any) -> list[NDArray[Any] | None]:
+        fields = sample if isinstance(sample, Mapping) else {self.field: sample}
+        tokens = _array(fields[self.field], self.field, whole=True)
+        columns = [tokens, None if fields.get("labels") is None else _array(fields["labels"], "labels", True)]
+        columns += [_array(fields[name], name, isinstance(fill, int)) for name, fill in self.keep.items()]
+        for name, column in zip((self.field, "labels", *self.keep), columns, strict=True):
+            if column is not None and len(column) != len(tokens):
+                raise ValueError(f"{name!r} has {len(column)} values for {len(tokens)} tokens")
+        if self.eos is None:
+            return columns
+        # The end of a document is weighted as its last token is.
+        kept = zip(columns[2:], self.keep.values(), strict=True)
+        ends = [self.eos, self.eos, *(c[-1] if c is not None and len(c) else fill for c, fill in kept)]
+        return [None if c is None else _appended(c, end) for c, end in zip(columns, ends, strict=True)]
+
+    def _packed(self, segments: list[_Document], used: int) -> dict[str, NDArray[Any]]:
+        def padded(parts: list[Any], fill: float) -> NDArray[Any]:
+            whole = np.full(self.length, fill, np.int64 if isinstance(fill, int) else np.float64)
+            np.concatenate(parts, out=whole[:used])
+            return whole
+
+        sizes = np.array([each.size for each in segments])
+        starts = sizes.cumsum() - sizes
+        tokens, labels, *kept = zip(*(each.columns for each in segments), strict=True)
+        packed = {
+            self.field: padded(list(tokens), self.pad),
+            "position_ids": padded([np.arange(used) - starts.repeat(sizes)], 0),
+            "segment_ids": padded([np.arange(1, len(sizes) + 1).repeat(sizes)], 0),
+            "labels": padded(
+                [t if own is None else own for t, own in zip(tokens, labels, strict=True)], IGNORED
+            ),
+        }
+        packed["labels"][starts] = IGNORED  # or a document would be predicted from the one before it
+        return packed | {
+            name: padded(list(c), fill) for (name, fill), c in zip(self.keep.items(), kept, strict=True)
+        }
+
+
+def _array(values: Any, name: str, whole: bool) -> NDArray[Any]:
+    if isinstance(values, str | bytes):
+        raise ConfigurationError(
+            f"pack() takes token ids, and {name!r} is text. Tokenize it first, with map_batches()."
+        )
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biuf"):
+        raise ValueError(f"{name!r} must be one row of numbers, and is {array.dtype} of shape {array.shape}")
+    if whole and array.size and array.dtype.kind == "f":
+        raise ConfigurationError(
+            f"pack() would round the fractions in {name!r}. Tokens and labels must be integers; for a kept "
+            "field, give its fill as a float, such as 0.0."
+        )
+    return array.astype(np.int64 if whole else np.float64, copy=False)
+
+
+def _appended(array: NDArray[Any], value: Any) -> NDArray[Any]:
+    longer = np.empty(len(array) + 1, array.dtype)
+    longer[:-1], longer[-1] = array, value
+    return longer
+
+
+def _in_a_row(
+    documents: list[_Document], length: int, flush: bool
+) -> tuple[list[list[_Document]], list[_Document], int]:
+    """Full packs, what is left over, and how many documents were cut for the first time."""
+    packs, segments, room, cuts = [], list[_Document](), length, 0
+    for document in documents:
+        cuts += document.size > room
+        start = 0
+        while document.size - start >= room:
+            packs.append([*segments, document.part(start, start + room)])
+            start, segments, room = start + room, [], length
+        if start < document.size:
+            segments.append(document.part(start, document.size) if start else document)
+            room -= document.size - start
+    return ([*packs, segments], [], cuts) if flush and segments else (packs, segments, cuts)
+
+
+def _fitted(
+    documents: list[_Document], length: int, flush: bool, seed: int
+) -> tuple[list[list[_Document]], list[_Document]]:
+    """Packs of whole documents. Until the block ends, the emptier ones wait for more to choose from."""
+    filled = bins.fill([each.size for each in documents], length)
+    filled.sort(key=lambda chosen: -sum(documents[at].size for at in chosen))
+    ready = len(filled) if flush else max(len(filled) // 2, 1)
+    order = stable.permutation(ready, "packs", seed).tolist()  # or they would come sorted
+    left = sorted(at for chosen in filled[ready:] for at in chosen)
+    return [[documents[at] for at in sorted(filled[n])] for n in order], [documents[at] for at in left]

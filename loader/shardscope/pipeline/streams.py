@@ -1,0 +1,312 @@
+"""Opens one partition of any pipeline as a stream of its outputs. A mix draws on its parts' streams."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from shardscope.errors import ConfigurationError
+from shardscope.pipeline import seeding
+from shardscope.pipeline.blocks import BlockCursor, Blocks, Cut, Inputs, Stream
+from shardscope.pipeline.calls import Skipped
+from shardscope.pipeline.context import Context, Item
+from shardscope.pipeline.definition import Pipeline, Share
+from shardscope.pipeline.mixing import Mix
+from shardscope.pipeline.readers import IndexedReader, Reader, ScanReader, blend_of, plan_of
+from shardscope.pipeline.samples import SampleMaker, runners_of
+from shardscope.pipeline.stages.base import Chunks, rechunked
+from shardscope.plan import stable
+from shardscope.plan.blend import EndlessBlend
+from shardscope.plan.state import OpenBlock
+from shardscope.plan.state_format import in_range
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.emit import events
+
+# Random draws are seeded for each run, so these are part of a state's format.
+_RUN_BYTES, _LONGEST_RUN = 256 << 10, 64
+_LAPS_AN_EPOCH = 1 << 24
+_SPARE_EMPTY_LAPS = 8  # a random filter may keep nothing of a tiny dataset now and then
+
+
+def scope_of(pipeline: Pipeline, share: Share) -> int:
+    """What random draws depend on, besides their place in the partition."""
+    seeds = [pipeline.seed, *(each.seed for each in pipeline.inputs if pipeline.flat)]
+    data = pipeline.view_id if pipeline.flat else None
+    return stable.number("draws", seeds, data, share.epoch, len(share.history), share.rank, share.worker)
+
+
+def calls_user_code(pipeline: Pipeline) -> bool:
+    return pipeline.has_stages or any(each.transform for each in pipeline.inputs)
+
+
+def run_size(pipeline: Pipeline) -> int:
+    return max(min(_RUN_BYTES // pipeline.input_bytes, _LONGEST_RUN), 1)
+
+
+def wanted_at_once(pipeline: Pipeline) -> int:
+    return max((stage.run_size for each in pipeline.walk() for stage in each.stages), default=1)
+
+
+class Samples:
+    """A reader's records as items, with `Skipped` in place of the bad ones."""
+
+    def __init__(self, reader: Reader, maker: SampleMaker, scope: int | None) -> None:
+        self.reader, self._maker, self._scope = reader, maker, scope
+
+    @property
+    def cursor(self) -> Any:
+        return self.reader.cursor
+
+    @property
+    def place(self) -> int:
+        return self.reader.place
+
+    @property
+    def share_read(self) -> float:
+        return self.reader.share_read
+
+    def take(self, count: int) -> list[Item]:
+        if self._scope is not None:
+            seeding.seed(self._scope, self.place)
+        return self._maker.take(self.reader, count)
+
+    def close(self) -> None:
+        self.reader.close()
+
+
+def open_stream(
+    pipeline: Pipeline, share: Share, cursor: Any, context: Context, carried: OpenBlock | None = None
+) -> Stream:
+    at = BlockCursor(*cursor or ((carried.start, carried.delivered) if carried else ()))
+    inputs: Inputs
+    maker = SampleMaker(pipeline, context, staged=True) if pipeline.flat else None
+    if carried:
+        rank, worker = divmod(carried.partition, share.history[carried.generation][0].workers)
+        scope = scope_of(
+            pipeline, share._replace(history=share.history[: carried.generation], rank=rank, worker=worker)
+        )
+    else:
+        scope = scope_of(pipeline, share)
+    if maker is None:
+        inputs = (_EndlessMix if pipeline.until == "forever" else _FiniteMix)(
+            pipeline, share, at.start, context
+        )
+    else:
+        reader = _reader(pipeline, share, at.start, context, carried)
+        inputs = Samples(reader, maker, scope if calls_user_code(pipeline) else None)
+    runners, first = runners_of(pipeline, context), pipeline.first_recorded_stage
+    changes_count = first < len(runners)
+    given = context.tally(catalogue.SAMPLES, dataset=pipeline.name) if pipeline.input and runners else None
+
+    @functools.cache
+    def cut() -> Cut | None:
+        if not (runners or (maker and calls_user_code(pipeline))):
+            return None
+        run = run_size(pipeline)
+        # The stages of a flat mix's sources see what is taken at a time, and no more.
+        at_once = max(run, *map(wanted_at_once, pipeline.parts)) if maker and pipeline.parts else run
+        if changes_count:
+            return Cut(max(pipeline.block_bytes // pipeline.input_bytes, 1), at_once)
+        return Cut(max(at_once, *(stage.run_size for stage in pipeline.stages), 1), at_once)
+
+    def process(chunks: Chunks, place: int, was_full: Callable[[], bool]) -> Chunks:
+        if maker and maker.may_skip:
+            chunks = ([item for item in chunk if item[0].__class__ is not Skipped] for chunk in chunks)
+        for number, runner in enumerate(runners):
+            # Counted from the first recorded stage, so that those before it can change and alter no draw.
+            if number == first and pipeline.flat:
+                chunks = rechunked(chunks, run_size(pipeline))
+            chunks = runner.run(chunks, stable.number(scope, place, number - first), was_full)
+        for chunk in chunks:
+            if given:
+                given.add(len(chunk))
+            yield chunk
+        if maker and not was_full():
+            maker.fail_if_nearly_all_bad()
+
+    return Blocks(inputs, at, cut, process, not changes_count, last=carried is not None)
+
+
+def _reader(
+    pipeline: Pipeline, share: Share, cursor: Any, context: Context, carried: OpenBlock | None
+) -> Reader:
+    if not pipeline.indexed:
+        return ScanReader(pipeline, share, cursor, context)
+    plan = plan_of(pipeline, share, context)
+    if carried:
+        return IndexedReader(pipeline, plan.earlier[carried.generation][carried.partition], cursor, context)
+    return IndexedReader(pipeline, plan.segments(share.rank, share.worker)[0], cursor or 0, context, True)
+
+
+class Laps:
+    """A partition's stream and then, if `endless`, further laps over the data.
+
+    Each further lap reads the next partition's share, so that a small or empty share is nobody's for ever.
+    Laps below 0 are the `carried` blocks. The cursor is the lap, its stream's cursor, and outputs to skip.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        share: Share,
+        cursor: Any,
+        context: Context,
+        endless: bool,
+        carried: tuple[OpenBlock, ...] = (),
+    ) -> None:
+        cursor = cursor or (-len(carried), None, 0)
+        lap, self._cursor, to_pass = cursor
+        self.lap, self._to_pass = in_range(lap, -len(carried)), in_range(to_pass)
+        self.repeats = 0  # outputs given from further laps
+        self._pipeline, self._share, self._context = pipeline, share, context
+        self._endless, self._carried = endless, carried
+        self._empty_laps = 0
+        self._stream = self._open() if self._cursor else None  # which checks the cursor
+
+    @property
+    def cursor(self) -> Any:
+        return self.lap, self._stream.cursor if self._stream else self._cursor, self._to_pass
+
+    @property
+    def share_read(self) -> float:
+        return 1.0 if self.lap > 0 else self._stream.share_read if self._stream and not self.lap else 0.0
+
+    def take(self, count: int) -> list[Item]:
+        while self._to_pass:
+            passed = min(self._to_pass, _LONGEST_RUN)
+            self._take(passed)
+            self._to_pass -= passed
+        return self._take(count)
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+    def _take(self, count: int) -> list[Item]:
+        taken: list[Item] = []
+        while (wanted := count - len(taken)) and (self._endless or self.lap <= 0):
+            self._stream = self._stream or self._open()
+            items = self._stream.take(wanted)
+            taken += items
+            self.repeats += len(items) * (self.lap > 0)
+            self._empty_laps *= not items
+            if len(items) < wanted:
+                self._next_lap()
+        return taken
+
+    def _open(self) -> Stream:
+        share, layout = self._share, self._share.layout
+        if self.lap > 0:
+            partition = (share.rank * layout.workers + share.worker + self.lap) % (
+                layout.ranks * layout.workers
+            )
+            rank, worker = divmod(partition, layout.workers)
+            epoch = (share.epoch + 1) * _LAPS_AN_EPOCH + self.lap
+            share = share._replace(epoch=epoch, rank=rank, worker=worker, history=())
+        carried = self._carried[self.lap] if self.lap < 0 else None
+        return open_stream(self._pipeline, share, self._cursor, self._context, carried)
+
+    def _next_lap(self) -> None:
+        self.close()
+        self.lap, self._cursor, self._stream = self.lap + 1, None, None
+        self._empty_laps += self.lap > 0
+        layout = self._share.layout
+        if self._empty_laps > layout.ranks * layout.workers + _SPARE_EMPTY_LAPS:
+            raise ConfigurationError(
+                f"{self._pipeline.name!r} should start over, but gives nothing: its shards are empty, or "
+                "its stages keep none of their samples. Check its source and its filters."
+            )
+
+
+class _FiniteMix:
+    """Its cursor is its position in the blend, and each part's cursor."""
+
+    def __init__(self, pipeline: Pipeline, share: Share, cursor: Any, context: Context) -> None:
+        position, cursors = cursor or (0, [None] * len(pipeline.parts))
+        self._until_all = pipeline.until == "all" and len(pipeline.parts) > 1
+        shared = share._replace(sharers=share.sharers * len(pipeline.parts))
+        self._parts = [
+            Laps(part, shared, at, context, self._until_all)
+            for part, at in zip(pipeline.parts, cursors, strict=True)
+        ]
+        names = [part.name for part in pipeline.parts]
+        until = "all" if self._until_all else "first"
+        self._mix = Mix(self._parts, blend_of(pipeline, share).source_at, in_range(position), until, names)
+
+    @property
+    def cursor(self) -> Any:
+        return self._mix.position, [part.cursor for part in self._parts]
+
+    @property
+    def place(self) -> int:
+        return self._mix.position
+
+    @property
+    def share_read(self) -> float:
+        return (min if self._until_all else max)(part.share_read for part in self._parts)
+
+    def take(self, count: int) -> list[Item]:
+        return self._mix.take(count)[1]
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+
+def endless_blend(pipeline: Pipeline, share: Share, weights: dict[str, float]) -> Callable[[int], str]:
+    """The name of the source that each position belongs to."""
+    names = sorted(name for name, weight in weights.items() if weight)
+    blend = EndlessBlend(
+        [weights[name] for name in names], pipeline.seed, share.epoch, share.rank, share.worker
+    )
+    return lambda position: names[blend.source_at(position)]
+
+
+class _EndlessMix:
+    """Its cursor is its position in the blend, and the cursors of its sources by name, present or not.
+
+    A third entry, if not None, holds earlier weights and the position up to which they still apply.
+    """
+
+    share_read = 0.0
+
+    def __init__(self, pipeline: Pipeline, share: Share, cursor: Any, context: Context) -> None:
+        cursor = cursor or (0, {}, None)
+        position, cursors, self._earlier = cursor
+        self._cursors, self._names = dict(cursors), [part.name for part in pipeline.parts]
+        own = share._replace(sharers=1)  # a source's order depends on nothing about the others
+        self._parts = [Laps(part, own, cursors.get(part.name), context, True) for part in pipeline.parts]
+        self._laps = [part.lap for part in self._parts]
+        self._lap_share = 1 / (share.layout.ranks * share.layout.workers)
+        now = endless_blend(pipeline, share, dict(zip(self._names, pipeline.weights, strict=True)))
+        until, before = (
+            (self._earlier[1], endless_blend(pipeline, share, self._earlier[0]))
+            if self._earlier
+            else (0, now)
+        )
+        numbers = {name: number for number, name in enumerate(self._names)}
+        self._mix = Mix(
+            self._parts, lambda at: numbers[(before if at < until else now)(at)], in_range(position)
+        )
+
+    @property
+    def cursor(self) -> Any:
+        applies = self._earlier and self._mix.position < self._earlier[1]
+        return self._mix.position, dict(self._cursors), self._earlier if applies else None
+
+    @property
+    def place(self) -> int:
+        return self._mix.position
+
+    def take(self, count: int) -> list[Item]:
+        sources, items = self._mix.take(count)
+        for source in set(sources):
+            part, name = self._parts[source], self._names[source]
+            self._cursors[name] = part.cursor
+            if laps := part.lap - self._laps[source]:
+                events.add(catalogue.SOURCE_LAPS, laps * self._lap_share, dataset=name)
+                self._laps[source] = part.lap
+        return items
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()

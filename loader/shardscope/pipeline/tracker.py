@@ -1,0 +1,125 @@
+"""Which pass a loader's state and receipt are of, and where its next pass starts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardscope.pipeline import checkpoints, layouts
+from shardscope.pipeline.dataset import Dataset
+from shardscope.pipeline.passes import Pass
+from shardscope.plan.state import PassState
+from shardscope.plan.state_format import Checkpoint
+from shardscope_telemetry.emit import events
+
+
+@dataclass(frozen=True)
+class _Bookmark:
+    at: Checkpoint | Pass  # a loaded state that has not been run yet, or the pass that last gave a batch
+    epoch_choices: int  # the dataset's count when this was set
+    ended: bool = False
+
+
+class Tracker:
+    def __init__(self, dataset: Dataset, workers: int, batch_size: int, drop_last: bool) -> None:
+        self.dataset, self.workers = dataset, workers
+        self.states_are_gathered = False  # by an integration
+        # Set by a framework that fetches a batch ahead of training: whether it holds one now.
+        self.holds_a_batch: Callable[[], bool] = bool
+        self._batching = batch_size, drop_last
+        self._mark: _Bookmark | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "holds_a_batch": bool}
+
+    @property
+    def latest(self) -> Pass | None:
+        return self._mark.at if self._mark and isinstance(self._mark.at, Pass) else None
+
+    @property
+    def resuming(self) -> bool:
+        return self._mark is not None and self.latest is None
+
+    def state(self) -> PassState:
+        """What the trainer has received so far."""
+        if running := self._running():
+            return running.state_before if self.holds_a_batch() else running.state
+        return self._restored() or self._fresh()
+
+    def save(self) -> dict[str, Any]:
+        state, pipeline = self.state(), self.dataset.pipeline
+        if pipeline.in_blocks and state.layout.ranks > 1 and not self.states_are_gathered:
+            events.note_once(
+                "warning",
+                "This loader state holds only this rank's place, so saving it on rank 0 alone is not enough. "
+                "Save every rank's; shardscope.merge_states() makes one of them.",
+                dataset=pipeline.name,
+            )
+        return checkpoints.to_document(pipeline, state)
+
+    def load(self, document: Mapping[str, Any]) -> None:
+        self.resume_from(checkpoints.from_document(self.dataset.pipeline, document))
+
+    def resume_from(self, saved: Checkpoint) -> None:
+        state = self._resumed(saved)  # refuses now what could not be resumed later
+        self.dataset.choose(state.epoch)
+        self._mark = _Bookmark(saved, self.dataset.epoch_choices)
+
+    def begin(self) -> Pass:
+        """The next pass. A loaded state is not used up until `follow` is called with that pass."""
+        state, running = self._restored(), self._running()
+        if state:
+            self.dataset.move_to(state.epoch)  # another loader over it may have finished an epoch meanwhile
+            return Pass(self.dataset.pipeline, state, self.dataset.placement()[0])
+        if running and running.delivered_all():  # the trainer stopped asking after exactly len(loader)
+            self.end(running, self.dataset.epoch_choices)
+        begun = Pass(self.dataset.pipeline, self._fresh(), self.dataset.placement()[0])
+        if not (begun.lease and self.latest):  # an expired lease's empty pass must not hide a receipt
+            self.follow(begun)
+        return begun
+
+    def follow(self, running: Pass) -> None:
+        mark, choices = self._mark, self.dataset.epoch_choices
+        if mark is None or mark.at is not running or mark.epoch_choices != choices:
+            self._mark = _Bookmark(running, choices)
+
+    def end(self, ended: Pass, epoch_choices: int) -> None:
+        """Move on to the next epoch, unless the user has chosen one since the count was `epoch_choices`."""
+        self._mark = _Bookmark(ended, self.dataset.epoch_choices, ended=True)
+        if epoch_choices == self.dataset.epoch_choices:
+            self.dataset.move_to(ended.state.epoch + 1)
+
+    def steps_left_after_a_move(self) -> int | None:
+        """None unless a loaded state was begun under other ranks, workers or batch size."""
+        state = self._restored()
+        if state is None or not state.history:
+            return None
+        steps = layouts.steps(self.dataset.pipeline, state, self.dataset.placement()[0])
+        return None if steps is None else steps - state.batches
+
+    def _fresh(self) -> PassState:
+        rank, layout = self.dataset.layout(self.workers, *self._batching)
+        return PassState(
+            self.dataset.epoch, layout, rank=None if self.dataset.pipeline.shares_state else rank
+        )
+
+    def _resumed(self, saved: Checkpoint) -> PassState:
+        rank, layout = self.dataset.layout(self.workers, *self._batching)
+        return checkpoints.resume(self.dataset.pipeline, saved, layout, rank)
+
+    def _restored(self) -> PassState | None:
+        """A loaded state outlives a `set_epoch` to its own epoch."""
+        if self._mark is None or not isinstance(self._mark.at, Checkpoint):
+            return None
+        state = self._resumed(self._mark.at)
+        overruled = (
+            self._mark.epoch_choices != self.dataset.epoch_choices and state.epoch != self.dataset.epoch
+        )
+        return None if overruled else state
+
+    def _running(self) -> Pass | None:
+        mark = self._mark
+        return (
+            self.latest
+            if mark and not mark.ended and mark.epoch_choices == self.dataset.epoch_choices
+            else None
+        )

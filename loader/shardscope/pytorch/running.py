@@ -1,0 +1,105 @@
+"""Runs a loader's passes as torch's arguments say: in worker processes, or in the trainer's own."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate, default_convert
+
+from shardscope.pipeline import in_process
+from shardscope.pipeline.collating import Collation
+from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
+from shardscope.pipeline.streams import calls_user_code
+from shardscope.plan import stable
+from shardscope.workers import torch_internals
+from shardscope.workers.pool import Pool
+from shardscope.workers.process import Setup
+from shardscope_telemetry.emit import events
+
+
+def seeds_batches(loader: DataLoader[Any], pipeline: Pipeline) -> bool:
+    draws = calls_user_code(pipeline) or loader.collate_fn not in (default_collate, default_convert)
+    return draws and not (loader.generator is not None and keeps_users_seeds(pipeline))
+
+
+class Running:
+    """It refers to no loader, so that persistent workers end as soon as theirs is gone."""
+
+    def __init__(self) -> None:
+        self._persistent: Pool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Running, ()
+
+    def deliveries(
+        self,
+        loader: DataLoader[Any],
+        pipeline: Pipeline,
+        assignment: Assignment,
+        on_arrival: Callable[[Delivery], None] | None,
+    ) -> Generator[Delivery, None, None]:
+        pin = torch_internals.pinner() if loader.pin_memory else None
+        collation = Collation(
+            loader.collate_fn, default_collate, loader.batch_size is not None, pipeline.gives_batches
+        )
+
+        def arrived(delivery: Delivery) -> Delivery:
+            if on_arrival:
+                on_arrival(delivery)
+            return delivery._replace(batch=pin(delivery.batch)) if pin else delivery
+
+        if loader.num_workers:
+            pool = self._pool(loader, pipeline, collation, assignment)
+            yield from pool.run(assignment, arrived, loader.timeout, getattr(loader, "in_order", True))
+            return
+        with contextlib.closing(deliveries(pipeline, assignment, collation)) as made:
+            size = assignment.state.layout.batch_size
+            yield from map(arrived, in_process.keeping_generators(made, size) if assignment.seeding else made)
+
+    def _pool(
+        self, loader: DataLoader[Any], pipeline: Pipeline, collation: Collation, assignment: Assignment
+    ) -> Pool:
+        workers = min(loader.num_workers, assignment.state.layout.workers)
+        if (
+            self._persistent
+            and self._persistent.setup.workers == workers
+            and self._persistent.close.still_active()
+        ):
+            return self._persistent
+        if workers < loader.num_workers:
+            why = "partitions" if pipeline.partitions else "shards without a manifest"
+            events.note_once(
+                "warning",
+                f"Only {workers} of the {loader.num_workers} workers start: this rank has no more {why}.",
+                dataset=pipeline.name,
+            )
+        seed, prefetch = _base_seed(loader, pipeline, assignment), max(loader.prefetch_factor or 0, 1)
+        setup = Setup(
+            loader.dataset,
+            pipeline,
+            collation,
+            loader.worker_init_fn,
+            seed,
+            workers,
+            prefetch,
+            loader.persistent_workers,
+        )
+        pool = Pool(loader.multiprocessing_context or multiprocessing.get_context(), setup)
+        self._persistent = pool if loader.persistent_workers else None
+        return pool
+
+
+def _base_seed(loader: DataLoader[Any], pipeline: Pipeline, assignment: Assignment) -> int:
+    """What `get_worker_info().seed` counts from: drawn as torch does, where the user may rely on that."""
+    generator, state = loader.generator, assignment.state
+    if generator is None and (loader.worker_init_fn is None or pipeline.has_stages or pipeline.partitions):
+        return (
+            stable.number("workers", [each.seed for each in pipeline.inputs], state.epoch, assignment.rank)
+            >> 2
+        )
+    if generator is None and state.started:  # a resume takes nothing from the trainer's generator
+        generator = torch.Generator().set_state(torch.get_rng_state())
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))

@@ -1,0 +1,129 @@
+"""One worker, from the trainer's side: its process, and the thread that receives during the step."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardscope.pipeline.context import SharedInHand
+from shardscope.pipeline.deliveries import Assignment, Delivery
+from shardscope.workers import process
+from shardscope.workers.handover import Packed, SharedMemory
+
+
+class WorkerTracebackError(Exception):
+    """Stands as the cause of an error that came from a worker."""
+
+
+@dataclass
+class Inbox:
+    """What has arrived in one pass, each with whether taking it earns the worker a credit."""
+
+    serial: int
+    on_arrival: Callable[[Delivery], Delivery]
+    items: deque[tuple[Delivery | BaseException, bool]] = field(default_factory=deque)
+
+
+class Worker:
+    def __init__(self, context: Any, setup: process.Setup, number: int, arrived: threading.Condition) -> None:
+        self.number, self.in_hand = number, SharedInHand()
+        self.inbox = Inbox(-1, lambda delivery: delivery)
+        self.gone = False  # it has closed its end, and all that it sent is in the inbox
+        self._code: int | None = None
+        self._arrived, self._memory = arrived, SharedMemory()
+        self._connection, theirs = context.Pipe()
+        their_lifeline, self._lifeline = context.Pipe(duplex=False)
+        process.held_open.get().update((self._connection, self._lifeline))
+        arguments = (setup, number, theirs, their_lifeline, self._memory, self.in_hand)
+        self._process = context.Process(
+            target=process.work, args=arguments, name=f"shardscope-worker-{number}", daemon=True
+        )
+        self._thread = threading.Thread(target=self._receive, name="shardscope-inbox", daemon=True)
+        try:
+            with theirs, their_lifeline:
+                self._process.start()
+        except BaseException:
+            self._close()
+            raise
+        self.pid: int = self._process.pid
+
+    def listen(self) -> None:
+        """Apart from starting, so that no further worker is forked with this thread running."""
+        self._thread.start()
+
+    def start_pass(self, inbox: Inbox, assignment: Assignment | None) -> None:
+        self.inbox = inbox
+        self.tell(process.Start(inbox.serial, assignment))
+
+    def tell(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # it has died, which the inbox will show
+            self._connection.send_bytes(pickle.dumps(message))
+
+    def reap(self, deadline: float) -> int:
+        """Waits for it to end, kills it at the deadline, and gives its exit code."""
+        if self._code is not None:
+            return self._code
+        if self._thread.ident and self._thread is not threading.current_thread():
+            self._thread.join(max(deadline - time.monotonic(), 0))
+        if not self.gone:  # not by the process object, which takes a dead fork server for a dead worker
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._process.join(max(deadline - time.monotonic(), 0.2))
+        self._process.kill()
+        self._process.join()
+        code = self._code = int(self._process.exitcode)
+        self._close()
+        self._process.close()
+        return code
+
+    def _close(self) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(fileno=os.dup(self._connection.fileno())) as copy,
+            ):
+                copy.shutdown(socket.SHUT_RDWR)
+            self._thread.join()
+        process.held_open.get().difference_update((self._connection, self._lifeline))
+        for each in (self._connection, self._lifeline, self._memory):
+            each.close()
+
+    def _receive(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                items, paid = pickle.loads(self._connection.recv_bytes())
+                inbox = self.inbox
+                opened = [
+                    self._opened(inbox, item)
+                    for serial, item in items
+                    if self._is_wanted(inbox, serial, item)
+                ]
+                with self._arrived:
+                    inbox.items.extend((item, paid and not at) for at, item in enumerate(opened))
+                    self._arrived.notify_all()
+                del opened, inbox  # or the last batches would live until the next arrive
+        with self._arrived:
+            self.gone = True
+            self._arrived.notify_all()
+
+    def _is_wanted(self, inbox: Inbox, serial: int, item: Packed | process.Failure) -> bool:
+        if serial != inbox.serial and isinstance(item, Packed):
+            self._memory.discard(item)
+        return serial == inbox.serial
+
+    def _opened(self, inbox: Inbox, item: Packed | process.Failure) -> Delivery | BaseException:
+        try:
+            if isinstance(item, Packed):
+                return inbox.on_arrival(Delivery(*self._memory.unpack(item)))
+            error: BaseException = pickle.loads(item.error)
+            error.__cause__ = WorkerTracebackError(f"in worker {self.number}:\n{item.traceback}")
+            return error
+        except Exception as failure:
+            return failure

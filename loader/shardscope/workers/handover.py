@@ -1,0 +1,193 @@
+"""How a batch crosses from a worker to the trainer: through one file of shared memory that is used again.
+
+The trainer copies a batch out as it arrives, so the batch is the user's to keep, and however many tensors it
+has, they take no descriptor.
+"""
+
+import copyreg
+import ctypes
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import tempfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardscope.errors import ConfigurationError
+from shardscope.pipeline.memory import Pieces
+from shardscope.pipeline.spill import Extents
+from shardscope.stream import ranges
+from shardscope.stream.buffers import new_buffer
+from shardscope_telemetry.emit import events
+
+FOLDER = "/dev/shm"
+_WORTH_SHARING = 32 << 10  # less is quicker through the socket
+_WORTH_MAPPING = 32 << 20  # beyond this, mapped pages would count against the worker's memory for little gain
+
+
+class Packed(NamedTuple):
+    sizes: list[int]  # of the pickle, and then of each array's memory
+    at: int | bytes  # where they lie in a row in the shared memory; or they themselves
+
+
+class SharedMemory:
+    """The worker writes, and the trainer reads. Both read in the same order, so a count frees the space."""
+
+    def __init__(self) -> None:
+        self._file: Connection | None = None  # which, unlike a file, pickles for a new process
+        self._read = multiprocessing.RawValue(ctypes.c_int64, 0)
+        self._size = self._written = 0
+        self._unread: deque[int] = deque()
+        self._extents: Extents | None = None
+        self._map = memoryview(b"")
+        try:
+            with tempfile.TemporaryFile(dir=FOLDER if os.path.isdir(FOLDER) else None) as file:
+                self._file = Connection(os.dup(file.fileno()))
+        except OSError:
+            _warn()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_map"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _map=memoryview(b""))
+
+    def close(self) -> None:
+        self._map = memoryview(b"")
+        if self._file:
+            self._file.close()
+
+    def pack(self, value: Any) -> Packed:
+        pieces, arrays = Pieces(), list[pickle.PickleBuffer]()
+        pickler = pickle.Pickler(pieces, 5, buffer_callback=arrays.append)
+        pickler.dispatch_table = copyreg.dispatch_table | _REDUCERS
+        pickler.dump(value)
+        sizes = [pieces.size]
+        for array in arrays:
+            pieces.write(array)
+            sizes.append(len(pieces[-1]))
+        at = self._written_at(pieces) if pieces.size >= _WORTH_SHARING else None
+        return Packed(sizes, b"".join(pieces) if at is None else at)
+
+    def unpack(self, packed: Packed) -> Any:
+        sizes, at = packed
+        try:
+            data = self._mapped(at, at + sum(sizes)) if isinstance(at, int) else memoryview(at)
+            arrays, start = [], sizes[0]
+            for size in sizes[1:]:
+                arrays.append(own := new_buffer(size))
+                np.copyto(np.asarray(own), data[start : start + size])  # which lets other threads run
+                start += size
+            return pickle.loads(data[: sizes[0]], buffers=arrays)
+        finally:
+            self.discard(packed)
+
+    def discard(self, packed: Packed) -> None:
+        self._read.value += isinstance(packed.at, int)
+
+    def _written_at(self, pieces: Pieces) -> int | None:
+        """None if there is no room."""
+        if self._file is None:
+            return None
+        extents = self._extents = self._extents or Extents()
+        while self._written - len(self._unread) < self._read.value:
+            extents.free(self._unread.popleft())
+        start = at = extents.take(pieces.size)
+        try:
+            # Writing to a mapped page that cannot be had would kill the process, so new pages are written.
+            if start + pieces.size > self._size or pieces.size > _WORTH_MAPPING:
+                for piece in pieces:
+                    for low, high in ranges.split(0, len(piece), 1 << 30):
+                        if os.pwrite(self._file.fileno(), piece[low:high], at + low) < high - low:
+                            raise OSError("it is full")
+                    at += len(piece)
+                self._size = max(self._size, at)
+            else:
+                target = self._mapped(start, start + pieces.size)
+                for piece in pieces:
+                    target[: len(piece)], target = piece, target[len(piece) :]
+        except OSError:
+            extents.free(start)
+            os.ftruncate(self._file.fileno(), self._size)
+            _warn()
+            return None
+        self._unread.append(start)
+        self._written += 1
+        return start
+
+    def _mapped(self, start: int, end: int) -> memoryview:
+        if end > len(self._map):
+            assert self._file
+            self._map = memoryview(mmap.mmap(self._file.fileno(), max(end, self._size)))
+        return self._map[start:end]
+
+
+def _warn() -> None:
+    events.note_once(
+        "warning",
+        f"{FOLDER} has no room for the workers' batches, so they take a slower way. Give it more, as with "
+        "`docker run --shm-size=8g` or, on Kubernetes, an emptyDir in memory.",
+    )
+
+
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """In memory that is used again once nothing refers to it: fresh pages cost more than filling them."""
+    return torch.frombuffer(new_buffer(math.prod(shape) * dtype.itemsize), dtype=dtype).view(tuple(shape))
+
+
+def _reduced_tensor(tensor: torch.Tensor) -> Any:
+    plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not plain or tensor.requires_grad or not tensor.numel() or vars(tensor):
+        return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.clone()  # without gaps, and with the order of its axes kept
+    data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    return _tensor, (pickle.PickleBuffer(data), tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+
+def _tensor(
+    data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).as_strided(shape, stride)
+
+
+def _reduced_array(array: Any) -> Any:
+    return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)  # or it would arrive read-only
+
+
+_REDUCERS = {torch.Tensor: _reduced_tensor, np.ndarray: _reduced_array}
+
+
+def unpicklable(batch: Any, error: Exception) -> ConfigurationError:
+    path, value = "", batch
+    while inner := next((each for each in _fields(value) if not _pickles(each[1])), None):
+        path, value = f"{path}[{inner[0]!r}]", inner[1]
+    return ConfigurationError(
+        f"batch{path}, of type {type(value).__name__}, cannot be pickled and so cannot leave its worker "
+        f"({error}). Turn it into plain data in the transform or collate_fn, or use num_workers=0."
+    )
+
+
+def _fields(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return (
+        list(enumerate(value))
+        if isinstance(value, list | tuple)
+        else list(getattr(value, "__dict__", {}).items())
+    )
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.dump(value, Pieces(), 5)
+    except Exception:
+        return False
+    return True

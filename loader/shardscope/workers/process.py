@@ -1,0 +1,241 @@
+"""What runs in a worker.
+
+The main thread makes batches. A second thread listens to the trainer, so that a stop is heard and a finished
+batch is sent even while the next one is stuck.
+"""
+
+import contextlib
+import fcntl
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from shardscope.pipeline import seeding
+from shardscope.pipeline.calls import described
+from shardscope.pipeline.collating import Collation
+from shardscope.pipeline.context import SharedInHand
+from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
+from shardscope.workers import handover, torch_internals
+from shardscope_telemetry.process import PerProcess
+
+# Schedulers send these to every process of a job, and the trainer may catch them to save a checkpoint.
+_FOR_THE_TRAINER = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
+# Batches that are quick to make travel several to a message, since a message can cost more than they do.
+_MOST_AT_ONCE, _GROUP_SECONDS = 8, 0.005
+_LOOK_SECONDS = 0.05
+_STOP_SECONDS = 3.0
+
+
+def _close_all(connections: set[Connection]) -> None:
+    for each in connections:
+        each.close()
+
+
+# Connections that a forked child must not keep open, or the other end would never see them close.
+held_open = PerProcess(set[Connection], _close_all)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all workers of a loader are started with."""
+
+    dataset: Any  # the user's, for `get_worker_info()`
+    pipeline: Pipeline
+    collation: Collation
+    worker_init_fn: Callable[[int], None] | None
+    base_seed: int
+    workers: int
+    prefetch: int  # messages that may wait for the trainer
+    persistent: bool
+
+
+class Start(NamedTuple):
+    serial: int  # of the pass
+    assignment: Assignment | None  # None only stops the pass before
+
+
+class Failure(NamedTuple):
+    error: bytes
+    traceback: str
+
+
+EXIT = None  # besides a `Start`, and the serial of a pass from which one more message has been taken
+
+
+class _Exit(BaseException):
+    pass
+
+
+def work(
+    setup: Setup,
+    number: int,
+    trainer: Connection,
+    lifeline: Connection,
+    memory: handover.SharedMemory,
+    in_hand: SharedInHand,
+) -> None:
+    with contextlib.suppress(_Exit):
+        _Worker(setup, trainer, lifeline, memory, in_hand).serve(number)
+
+
+class _Worker:
+    def __init__(
+        self,
+        setup: Setup,
+        trainer: Connection,
+        lifeline: Connection,
+        memory: handover.SharedMemory,
+        in_hand: SharedInHand,
+    ) -> None:
+        self._setup, self._trainer, self._memory, self._in_hand = setup, trainer, memory, in_hand
+        self._start, self._credit = Start(-1, None), 0
+        self._exiting = self._interruptible = False
+        self._changed = threading.Condition()
+        self._outbox: list[tuple[int, handover.Packed | Failure]] = []
+        self._sending = threading.Lock()
+        signal.set_wakeup_fd(-1)
+        for each in _FOR_THE_TRAINER:
+            signal.signal(each, self._on_signal)  # not SIG_IGN, which programs that it starts would inherit
+        held_open.get().add(trainer)
+        os.set_inheritable(trainer.fileno(), False)
+        # When the trainer dies, Linux then kills this process, even if it is stuck in native code.
+        signal.signal(signal.SIGIO, signal.SIG_DFL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def serve(self, number: int) -> None:
+        setup, failure, own_seeds = self._setup, None, False
+        torch_internals.become_worker(number, setup.workers, setup.base_seed, setup.dataset)
+        threading.Thread(target=self._listen, name="shardscope-worker", daemon=True).start()
+        if setup.worker_init_fn:
+            before = seeding.fingerprint()
+            try:
+                setup.worker_init_fn(number)
+            except Exception as error:
+                failure = _failure(error)
+            own_seeds = before != seeding.fingerprint()
+        gc.freeze()  # a full collection would touch, and so copy, every page inherited from the trainer
+        bytes(
+            16 << 20
+        )  # once glibc has seen a block this large freed, it keeps a batch's memory for the next
+        served = -1
+        while start := self._next_start(served):
+            served = start.serial
+            if start.assignment:
+                seeds = start.assignment.seeding and not (own_seeds and keeps_users_seeds(setup.pipeline))
+                outcome = failure or self._run(start, start.assignment._replace(seeding=seeds))
+                if outcome:
+                    self._outbox.append((served, outcome))
+                self._flush()
+                if not setup.persistent:
+                    return
+
+    def _next_start(self, served: int) -> Start | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._exiting or self._start.serial != served)
+            return None if self._exiting else self._start
+
+    def _run(self, start: Start, assignment: Assignment) -> Failure | None:
+        made = deliveries(self._setup.pipeline, assignment, self._setup.collation, self._in_hand)
+        try:
+            with contextlib.closing(made):
+                while self._take_credit(start):
+                    until = time.perf_counter() + _GROUP_SECONDS
+                    for _ in range(_MOST_AT_ONCE):
+                        if (packed := self._packed_next(made)) is None:
+                            return None
+                        self._outbox.append((start.serial, packed))
+                        if time.perf_counter() > until or self._start is not start:
+                            break
+                    self._flush()
+        except Exception as error:
+            return _failure(error)
+        return None
+
+    def _packed_next(self, made: Any) -> handover.Packed | None:
+        self._interruptible = True
+        try:
+            delivery: Delivery | None = next(made, None)
+        finally:
+            self._interruptible = False
+        if delivery is None:
+            return None
+        try:
+            return self._memory.pack(tuple(delivery))
+        except Exception as cause:
+            error = handover.unpicklable(delivery.batch, cause)
+            error.add_note(f"The batch starts with the sample {described(delivery.ids[0])}.")
+            raise error from None
+
+    def _take_credit(self, start: Start) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._credit > 0 or self._exiting or self._start is not start)
+            if self._exiting or self._start is not start:
+                return False
+            self._credit -= 1
+            return True
+
+    def _flush(self, paid: bool = True) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the trainer has gone, which `_listen` hears
+            if count := len(self._outbox):
+                message = pickle.dumps((self._outbox[:count], paid))
+                del self._outbox[:count]
+                self._trainer.send_bytes(message)
+            elif paid:  # it went early, without the credit that was taken for it
+                with self._changed:
+                    self._credit += 1
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if not self._trainer.poll(_LOOK_SECONDS):
+                    self._flush(paid=False)
+                elif (message := self._trainer.recv()) is EXIT:
+                    break
+                else:
+                    self._hear(message)
+        with self._changed:
+            self._exiting = True
+            self._changed.notify()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        time.sleep(_STOP_SECONDS)
+        os._exit(0)
+
+    def _hear(self, message: Start | int) -> None:
+        with self._changed:
+            if isinstance(message, Start):
+                partitions = len(message.assignment.cursors) if message.assignment else 0
+                self._start, self._credit = message, self._setup.prefetch + max(partitions - 1, 0)
+            elif message == self._start.serial:
+                self._credit += 1
+            self._changed.notify()
+
+    def _on_signal(self, *_: Any) -> None:
+        if self._exiting and self._interruptible:
+            self._interruptible = False
+            raise _Exit
+
+
+def _failure(error: Exception) -> Failure:
+    try:
+        pickled = pickle.dumps(error)
+        pickle.loads(pickled)
+    except Exception:  # such as one whose constructor takes other arguments than it keeps
+        pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+    return Failure(pickled, "".join(traceback.format_exception(error)))

@@ -1,0 +1,49 @@
+"""All that our workers need of torch's private parts. A test fails when one of them moves."""
+
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate, pin_memory, worker
+
+from shardscope.workers.handover import empty_tensor
+
+
+def become_worker(number: int, workers: int, base_seed: int, dataset: Any) -> None:
+    """What torch's own workers do first. `get_worker_info()` has no public way to be set."""
+    seed = base_seed + number
+    torch.set_num_threads(1)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(worker._generate_state(base_seed, number))  # type: ignore[no-untyped-call]
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+    if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[torch.Tensor] = _stacked
+
+
+def _stacked(batch: list[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
+    """In a worker, torch would stack each field into a new piece of shared memory, with a descriptor."""
+    first = batch[0]
+    if first.is_nested or first.layout != torch.strided:
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)  # type: ignore[no-any-return]
+    large = first.nbytes * len(batch) >= 1 << 20 and first.is_cpu and not first.is_quantized
+    if large and all(each.dtype == first.dtype and not each.requires_grad for each in batch):
+        return torch.stack(batch, out=empty_tensor((len(batch), *first.shape), first.dtype))
+    return torch.stack(batch)
+
+
+def pinner() -> Callable[[Any], Any] | None:
+    """What pins a batch, in any thread, for the device that is current in this one."""
+    if not torch.accelerator.is_available() or str(torch.accelerator.current_accelerator()) == "mps":
+        warnings.warn("pin_memory=True has no effect, since no accelerator here can use it.", stacklevel=2)
+        return None
+    device = torch.accelerator.current_device_index()
+
+    def pinned(batch: Any) -> Any:
+        torch.accelerator.set_device_index(device)
+        return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+    return pinned
