@@ -34,3 +34,10 @@ def test_an_idx_that_does_not_add_up_is_refused(tmp_path):
     flip(tmp_path / "text.idx", 34)
     with pytest.raises(shardscope.CorruptDataError, match=r"text\.idx do not add up"):
         read(tmp_path)
+
+
+def test_documents_are_packed_as_segments(tmp_path):
+    write_megatron(tmp_path / "text", [[[1], [2, 3]], [[4, 5]], [[6]]])
+    (packed,) = shardscope.StreamingDataset(tmp_path).pack(6)
+    assert packed["input_ids"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert packed["position_ids"].tolist() == [0, 1, 2, 0, 1, 0]

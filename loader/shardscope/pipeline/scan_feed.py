@@ -17,10 +17,11 @@ from shardscope.plan.sequence import RECORD_OVERHEAD
 from shardscope.plan.state_format import expect, in_range
 from shardscope.sources.source import Source
 from shardscope.stream.settings import ReadAhead
-from shardscope_telemetry.emit import stages
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.redact import public_url
 
 _LANES = 8
+_MANY_SHARDS = 1000  # to a shuffle window
 _SMALLEST_RANGE = 256 << 10  # smaller requests would be mostly latency
 _CROWDED_CHUNK_BYTES = 16 << 10
 
@@ -73,8 +74,23 @@ class ScanOrder(NamedTuple):
 
 def scan_feed(source: Source, order: ScanOrder, memory: Memory, cursor: Any = None) -> Feed:
     """`cursor` is an earlier feed's `[label, consumed]`, perhaps back from JSON."""
+    _warn_of_tiny_shards(source, order.window_bytes)
     start, consumed = (WindowStart(*cursor[0]), cursor[1]) if cursor else (WindowStart(), 0)
     return Feed(_windows(source, order, start, consumed, memory), memory, source.name, start, consumed)
+
+
+def _warn_of_tiny_shards(source: Source, window_bytes: int | None) -> None:
+    sizes = [file.size for file in source.files[:_MANY_SHARDS] if file.size is not None]
+    if window_bytes and len(sizes) == _MANY_SHARDS and sum(sizes) < window_bytes:
+        events.note_once(
+            "warning",
+            "The shards are so small that a shuffle opens thousands before its first batch. Join them into "
+            "shards of 100 MB or more, by writing their samples with ShardWriter. Until then, a smaller "
+            "shuffle_bytes= starts sooner.",
+            dataset=source.name,
+            shards=len(source.files),
+            mean_bytes=sum(sizes) // len(sizes),
+        )
 
 
 def probe_record_bytes(source: Source) -> int:

@@ -37,9 +37,18 @@ class Parked(Protocol):
 Park = Callable[[Task[Any]], Task[Any]]
 
 
-def most_to_hold(budget: int) -> int:
+def _most_to_hold(budget: int) -> int:
     """The largest microshard that a reader with this budget keeps in memory while it fetches the next."""
     return max(budget // 2, 2 * BLOCK_BYTES)
+
+
+def most_held(source: Source, budget: int) -> int:
+    """About the most bytes of one microshard that a reader with this budget holds."""
+    if not source.manifest:  # it has no microshards
+        return 0
+    _, shard, microshard = source.locate(int(source.indexed.table["length"].argmax()))
+    is_divided = source.format.reads_pieces(shard, microshard)
+    return min(microshard.length, _most_to_hold(budget)) if is_divided else microshard.length
 
 
 def microshard_reader(
@@ -47,7 +56,7 @@ def microshard_reader(
 ) -> "MicroshardReader":
     """Samples before `first` are not wanted. A `crowded` reader parks even the blocks that it streams."""
     _, shard, microshard = source.locate(number)
-    may_wait = microshard.length > most_to_hold(budget) and source.format.reads_pieces(shard, microshard)
+    may_wait = microshard.length > _most_to_hold(budget) and source.format.reads_pieces(shard, microshard)
     # Earlier releases cached a large one as one entry, which must still serve.
     if (shard.blocks or may_wait) and not source.fetcher.is_cached(
         source.cache_key(number, source.extents(number))
