@@ -5,6 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv
 TOOLS=$ROOT/.tools
 TORCH=torch==2.13.0
+AZURITE=azurite@3.35.0
 # Debian keeps nginx in /usr/sbin, which an ordinary user's PATH lacks.
 export PATH=$VENV/bin:$PATH:$TOOLS/bin:/usr/sbin
 
@@ -34,19 +35,32 @@ make_venv() {
     fail "Python 3.11 or later is needed. Install it, or name it: PYTHON=/path/to/python $0"
 }
 
+# Microsoft's emulator of Azure Blob Storage.
+install_azurite() {
+    have azurite-blob && return
+    say "Installing $AZURITE"
+    npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$VENV/azurite" "$AZURITE"
+    ln -sf "$VENV/azurite/node_modules/.bin/azurite-blob" "$VENV/bin/"
+}
+
 # install_project [extra]
 install_project() {
-    local extra=${1:-} stamp wanted
+    local extra=${1:-} stamp wanted npm=""
     make_venv
     stamp=$VENV/.installed-${extra:-core}
     wanted="$ROOT $TORCH $(cksum <"$ROOT/pyproject.toml")"
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
+    if [ "$extra" = dev ] && have npm; then
+        install_azurite & # while pip runs
+        npm=$!
+    fi
     # torch comes first and pinned, so that no other package's range chooses it.
     say "Installing $TORCH"
     "$VENV/bin/python" -m pip install --quiet "$TORCH"
     say "Installing shardscope${extra:+[$extra]}"
     "$VENV/bin/python" -m pip install --quiet --editable "$ROOT${extra:+[$extra]}"
     echo "$wanted" >"$stamp"
+    [ -z "$npm" ] || wait "$npm" || true # install_services tries again
 }
 
 as_root() {
@@ -98,6 +112,7 @@ conda_install() {
 install_services() {
     local system="" conda=""
     have minio || conda+=" minio-server"
+    have azurite-blob npm || conda+=" nodejs=20"
     have docker-compose || conda+=" docker-compose"
     { have prometheus && have promtool; } || system+=" prometheus"
     have nginx || system+=" nginx"
@@ -124,4 +139,5 @@ install_services() {
         fail "The tests need these packages, and there is neither apt nor brew to install them:$system"
     fi
     [ -z "$conda" ] || conda_install $conda
+    install_azurite
 }

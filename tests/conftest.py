@@ -18,9 +18,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("repeatable")
 
+# Keeps google-auth from the metadata server. It reads this once, as it is imported.
+os.environ["NO_GCE_CHECK"] = "true"
+
 CLEARED_PREFIXES = (
     *("AWS_", "OTEL_", "SHARDSCOPE_", "LIGHTNING_", "RETRYING_STREAM_"),
     *("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "MASTER_"),
+    *("AZURE_", "IDENTITY_", "MSI_", "IMDS_", "HF_TOKEN", "HUGGING_FACE_"),
+    *("GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "API_ENDPOINT_"),
 )
 CLEARED_NAMES = (
     *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -35,6 +40,9 @@ def isolate(patch, nowhere):
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         patch.setenv(name, str(nowhere / name))
     patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("CLOUDSDK_CONFIG", "HF_TOKEN_PATH"):
+        patch.setenv(name, str(nowhere / name))
+    patch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")  # never the machine's identity
     patch.setattr(boto3, "DEFAULT_SESSION", None)  # it would keep an earlier test's keys
 
 

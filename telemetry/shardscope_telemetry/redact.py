@@ -5,6 +5,8 @@ from collections import deque
 
 _WEB = ("http", "https")
 _URL_PARTS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.S)
+# In abfss://CONTAINER@ACCOUNT.dfs.core.windows.net, what looks like a login says which data is meant.
+_AZURE_CONTAINER = re.compile(r"(az|abfss?)://[a-z0-9${},.-]+@[a-z0-9.-]+(/|$|[^\w@:])")
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 # An "@", and then what can hardly be anything but a server.
 _AT_SERVER = re.compile(r"@([\w.-]+\.[A-Za-z]{2,}|(\d+\.){3}\d+|localhost|([\w.-]+|\[[\w:]+\]):\d+)/")
@@ -62,7 +64,7 @@ def has_unescaped_password(url: str) -> bool:
 
 def _without_login(url: str) -> str:
     parts = _URL_PARTS.fullmatch(url)
-    if not parts:
+    if not parts or _AZURE_CONTAINER.match(url):
         return url
     scheme, authority, rest = parts.groups()
     if has_unescaped_password(url):

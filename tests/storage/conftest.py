@@ -5,6 +5,8 @@ import threading
 
 import pytest
 
+from tests.conftest import apply
+
 
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -61,3 +63,11 @@ def serve():
             return f"http://127.0.0.1:{server.server_port}"
 
         yield start
+
+
+@pytest.fixture
+def clouds(store, monkeypatch):
+    """The fault store, with the clients of all its protocols pointed at it."""
+    for scheme in ("gs", "az", "hf"):
+        apply(monkeypatch, store.env(scheme))
+    return store

@@ -12,6 +12,8 @@ import pytest
 import shardscope
 from shardscope.storage import urls
 from shardscope.stream.client import Client
+from shardscope.testing import tar_bytes
+from tests.support.shards import number_of, sample
 
 NUMBERS = [random.Random(n).getrandbits(60) for n in range(3000)]
 LINES = "".join(f"{json.dumps(number)}\n" for number in NUMBERS).encode()
@@ -53,6 +55,17 @@ def test_gzip_encoded_shards_and_manifests_are_read_whole(serve, tmp_path, unpac
     for source in (sources[0], f"{endpoint}/bucket/d/"):
         dataset = shardscope.StreamingDataset(source, on_error="skip", **at(endpoint))
         assert (len(dataset), list(dataset)) == (len(NUMBERS), NUMBERS)
+
+
+@pytest.mark.parametrize("unpacks", [False, True])
+def test_a_gzip_encoded_tar_is_read_whole_with_and_without_a_manifest(serve, tmp_path, unpacks):
+    options = at(serve(gzip_encoded({"a.tar": tar_bytes(map(sample, range(40)))}, unpacks)))
+    shardscope.index("s3://bucket/", out=tmp_path, **options)
+    for manifest in (False, tmp_path):
+        dataset = shardscope.StreamingDataset(
+            "s3://bucket/", manifest=manifest, transform=number_of, **options
+        )
+        assert list(dataset) == [*range(40)]
 
 
 def test_a_store_that_always_unpacks_never_gives_a_short_epoch(serve):

@@ -234,7 +234,7 @@ def test_a_bug_in_the_callers_client_is_not_retried():
         (lambda: shardscope.open(URL, "w"), "'rb'"),
         (lambda: shardscope.open(URL, anonymus=True), "Did you mean 'anonymous'"),
         (lambda: shardscope.open(URL, retry=3), "shardscope.Retry"),
-        (lambda: shardscope.open("gs://bucket/a"), "endpoint_url"),
+        (lambda: shardscope.open("r2://bucket/a"), "endpoint_url"),
         (lambda: shardscope.open(URL, anonymous=True, endpoint_url="nonsense"), "endpoint"),
     ],
 )

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from shardscope.chance import chance
 from shardscope.credentials.failures import Failure
-from shardscope.credentials.keys import Credentials
 from shardscope.credentials.providers import Files, Issued, Provider, attempt
 from shardscope.credentials.schedule import FOREVER, Schedule, Term, term_of
 from shardscope.credentials.settings import Refresh
+from shardscope.credentials.tokens import Keys
 from shardscope.errors import ConfigurationError, CredentialsError, ShardscopeError
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
@@ -51,7 +51,7 @@ class Keeper:
         self._changed = threading.Condition()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a finalizer
         self._running = False
-        self._serving: tuple[Credentials, float] | None = None
+        self._serving: tuple[Keys, float] | None = None
         self._owner = object()  # the gauges must not keep this object alive
         weakref.finalize(self, _retire, os.getpid(), self._alarm, self._owner).atexit = False
         # Taken for good at exit, before the last export: so every attempt that reaches the issuer is counted.
@@ -62,7 +62,7 @@ class Keeper:
             with self._changed:
                 self._publish()
 
-    def current(self, cancelled: Callable[[], bool]) -> Credentials:
+    def current(self, cancelled: Callable[[], bool]) -> Keys:
         if keys := self._usable():
             return keys
         since = time.time()
@@ -95,7 +95,7 @@ class Keeper:
     def is_stranded(self) -> bool:
         return self._schedule.failure is not None and self._usable() is None
 
-    def rejected(self, keys: Credentials, expired: bool) -> bool:
+    def rejected(self, keys: Keys, expired: bool) -> bool:
         with self._changed:
             if not self._holds(keys):
                 return True
@@ -108,7 +108,7 @@ class Keeper:
                 self._publish()
             return True
 
-    def accepted(self, keys: Credentials) -> None:
+    def accepted(self, keys: Keys) -> None:
         with self._changed:
             if self._holds(keys):
                 self._schedule.accepted()
@@ -200,7 +200,7 @@ class Keeper:
     def _has_work(self) -> bool:
         return self._schedule.attempt_at < math.inf or bool(self._files.paths)
 
-    def _usable(self) -> Credentials | None:
+    def _usable(self) -> Keys | None:
         serving = self._serving
         return serving[0] if serving and time.time() < serving[1] else None
 
@@ -208,7 +208,7 @@ class Keeper:
         failure = self._schedule.failure
         return failure if failure and failure.kind == "unavailable" else None
 
-    def _holds(self, keys: Credentials) -> bool:
+    def _holds(self, keys: Keys) -> bool:
         held = self._state.held
         return held is not None and held.issued.keys.signs_like(keys)
 

@@ -46,10 +46,10 @@ class Credentials:
         remember_secret(self.secret_key)
         remember_secret(self.token)
 
-    def signs_like(self, other: "Credentials") -> bool:
+    def signs_like(self, other: object) -> bool:
         """Whether a store sees the same keys in both, whatever is said of their expiry."""
         mine = (self.access_key, self.secret_key, self.token)
-        return mine == (other.access_key, other.secret_key, other.token)
+        return isinstance(other, Credentials) and mine == (other.access_key, other.secret_key, other.token)
 
     def __repr__(self) -> str:
         return f"Credentials(<hidden>, expires_at={self.expires_at and self.expires_at.isoformat()})"

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from shardscope.credentials.failures import Failure, failure_from
 from shardscope.credentials.keys import Credentials
+from shardscope.credentials.tokens import Keys
 from shardscope.errors import ConfigurationError
 
 
@@ -31,7 +32,7 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 
 
 class Issued(NamedTuple):
-    keys: Credentials
+    keys: Keys
     provider: str
     lasting: bool = False  # the keys were written down, not issued: no expiry is assumed for them
     files: Files = Files()  # when one of these changes, the keys are fetched again

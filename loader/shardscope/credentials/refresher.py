@@ -8,8 +8,9 @@ from typing import Any
 from shardscope.credentials.aws import AwsChain
 from shardscope.credentials.keeper import InheritedState, Keeper
 from shardscope.credentials.keys import Credentials
-from shardscope.credentials.providers import FromCallable
+from shardscope.credentials.providers import FromCallable, Provider
 from shardscope.credentials.settings import Refresh
+from shardscope.credentials.tokens import Keys
 from shardscope.errors import ConfigurationError, CredentialsError
 from shardscope_telemetry.process import PerProcess, pickling_for_child
 
@@ -19,16 +20,23 @@ Source = Credentials | Callable[[], Credentials] | None
 class Refresher:
     """Keeps keys from `source` fresh: the AWS chain (None), a callable, or one fixed `Credentials`.
 
+    Stores other than S3 name the `provider` of their tokens instead.
+
     Building one does no I/O. A child process starts with the keys in hand and then looks after itself.
     """
 
     def __init__(
-        self, source: Source = None, *, profile: str | None = None, settings: Refresh | None = None
+        self,
+        source: Source = None,
+        *,
+        profile: str | None = None,
+        settings: Refresh | None = None,
+        provider: Provider | None = None,
     ) -> None:
         self.check(source, profile, settings)
-        self._arguments = (source, profile, settings)
+        self._arguments = (source, profile, settings, provider)
         self._fixed = source if isinstance(source, Credentials) else None
-        provider = FromCallable(source) if callable(source) else AwsChain(profile)
+        provider = provider or (FromCallable(source) if callable(source) else AwsChain(profile))
         self._state = InheritedState(provider, settings or Refresh())
         self._keeper = PerProcess(functools.partial(Keeper, self._state))
         if self._fixed:
@@ -51,7 +59,7 @@ class Refresher:
         if not (settings is None or isinstance(settings, Refresh)):
             raise ConfigurationError(f"refresh must be a shardscope.Refresh, not {settings!r}.")
 
-    def current(self, cancelled: Callable[[], bool] = lambda: False) -> Credentials:
+    def current(self, cancelled: Callable[[], bool] = lambda: False) -> Keys:
         """Keys to sign with. Blocks only while there are no usable ones, and until `cancelled()`."""
         if self._fixed is None:
             return self._keeper.get().current(cancelled)
@@ -70,11 +78,11 @@ class Refresher:
         """Whether there are no usable keys, and the last attempt to get some failed."""
         return self._fixed is None and self._keeper.get().is_stranded()
 
-    def rejected(self, keys: Credentials, expired: bool) -> bool:
+    def rejected(self, keys: Keys, expired: bool) -> bool:
         """The store refused `keys`. Returns whether to try again, with what `current()` gives next."""
         return self._fixed is None and self._keeper.get().rejected(keys, expired)
 
-    def accepted(self, keys: Credentials) -> None:
+    def accepted(self, keys: Keys) -> None:
         """The store took `keys`. This is what tells keys that were revoked from keys that never worked."""
         if self._fixed is None:
             self._keeper.get().accepted(keys)
@@ -83,8 +91,8 @@ class Refresher:
         return *self._arguments, self._state.held if pickling_for_child() else None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        source, profile, settings, held = state
-        Refresher.__init__(self, source, profile=profile, settings=settings)
+        source, profile, settings, provider, held = state
+        Refresher.__init__(self, source, profile=profile, settings=settings, provider=provider)
         self._state.held = held
 
     def __repr__(self) -> str:

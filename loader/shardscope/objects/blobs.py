@@ -18,7 +18,7 @@ from shardscope.storage.base import Buffer
 
 ARRAY_TYPES = ("array", "numpy_scalar", "tensor")
 
-# Nothing that holds pointers, and no long double, whose bytes mean something else on the next machine.
+# The dtypes that can be stored. Pointers and long doubles would mean something else on another machine.
 _NUMPY_DTYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|[mM]8(\[\w+\])?)")
 
 

@@ -12,7 +12,7 @@ from shardscope.storage.base import Buffer
 INLINE_BYTES = 16 << 10
 _USUAL_PAGE_BYTES = 64 << 10
 _FULL_PAGE_BYTES = 128 << 10
-_ID_BYTES = 67  # in a list of children
+_ID_BYTES = 67  # an id in a JSON list: 64 digits, two quotes and a comma
 
 
 class Outgoing(NamedTuple):

@@ -19,7 +19,9 @@ from shardscope_telemetry.emit import events
 T = TypeVar("T")
 
 _READS_OF_A_BAD_OBJECT = 3
-_LONGEST_PAUSE = 2.0  # the store is well, and a longer one would only leave the pull behind the push
+# Between looks for an object that is still being pushed. The store is not failing, so a longer backoff
+# would only delay the pull.
+_LONGEST_PAUSE = 2.0
 
 
 def pause(retry: Retry, misses: int, draw: float) -> float:
@@ -71,7 +73,7 @@ class Fetcher:
         while True:
             try:
                 result = read(name)
-            except ObjectChangedError:  # two pushes of it crossed
+            except ObjectChangedError:  # a second push wrote the same object while we read it: read again
                 result = None
             except ABSENT as absence:
                 self._require_registered(object_id, absence)

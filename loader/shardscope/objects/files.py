@@ -87,7 +87,8 @@ def _load_safetensors(file: Path) -> dict[str, Any]:
     if not metadata:
         return tree
     ordered: Any = OrderedDict(tree)
-    ordered._metadata = {_HEADER: dict(sorted(metadata.items()))}  # their order differs from run to run
+    # Sorted, or the tree's id would change: safetensors gives these in another order on each run.
+    ordered._metadata = {_HEADER: dict(sorted(metadata.items()))}
     return ordered  # type: ignore[no-any-return]
 
 

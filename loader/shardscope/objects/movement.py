@@ -49,7 +49,7 @@ class Movement:
         self.span.end(
             failure, object_id=self.object_id, objects=self._objects, bytes=self._done, outcome=outcome
         )
-        # Briefly, since a user's function may never return. The threads are daemons.
+        # Wait only briefly for the threads, which are daemons: a Transport's function may never return.
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
@@ -79,7 +79,8 @@ class Movement:
                     try:
                         ended.put((item, work(item), None))
                     except BaseException as error:
-                        ended.put((item, None, error))  # first, ahead of the errors that cancelling causes
+                        # Report before cancelling, so that the caller sees this error and not a cancellation.
+                        ended.put((item, None, error))
                         self.cancellation.cancel()
 
         left = len(waiting)
@@ -88,7 +89,7 @@ class Movement:
             self._threads[-1].start()
         while left:
             try:
-                # Not forever: a signal that lands on another thread does not wake this one.
+                # The timeout lets Ctrl-C through: a signal that lands on another thread wakes no wait here.
                 item, result, error = ended.get(timeout=0.2)
             except queue.Empty:
                 continue

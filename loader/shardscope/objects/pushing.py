@@ -23,7 +23,7 @@ def push(
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> str:
-    """Store a tree of arrays under an s3:// prefix, in a folder or through a Transport, and return its id.
+    """Store a tree of arrays in a bucket, in a folder or through a Transport, and return its id.
 
     `on_registered(id)` is called as soon as others can start to pull, and `progress(done, total)` with
     bytes as they are sent or found. The tree must not change until the push returns.
@@ -72,7 +72,7 @@ def _send(outgoing: Outgoing, movement: Movement) -> str:
     name = layout.object_name(outgoing.id)
     if movement.store.has(name, outgoing.size, movement.cancellation):
         return "reused"
-    # Held in no local: the traceback of the miss above keeps this frame until the next garbage collection.
+    # The copy gets no variable: a traceback from has() can keep this frame alive, and would keep it too.
     movement.store.write(name, _verified_copy(outgoing), movement.cancellation)
     return "pushed"
 

@@ -139,7 +139,9 @@ class Reader:
         sizes = {length: len(layout.chunk_head(length)) + length for _, length in places}
         self._movement.expect(sum(sizes[length] for _, length in places))
         self._movement.each(receive, places, lambda chunk, _: self._movement.count("pulled", sizes[chunk[1]]))
-        places.clear()  # a thread may outlive this by a moment, and a `bytes` that is still viewed is copied
+        # Release the views of the buffers now, as a finishing thread may still hold this dict.
+        # BytesIO.getvalue() copies a buffer that has a view.
+        places.clear()
 
     def _follow(self, link: Link) -> Node:
         decoding.check_target(link, self._nodes[link.id], self._where(link.id))

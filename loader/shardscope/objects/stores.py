@@ -65,14 +65,14 @@ def open_store(url: urls.Location | Transport, options: Options, timeout: float 
         client = client.with_retry(dataclasses.replace(client.policy.retry, outage_seconds=timeout))
     if isinstance(url, Transport):
         return _TransportStore(url, Policy(client.policy.retry, client.policy.watchdog))
-    return _UrlStore(client, urls.normalize(url))
+    return _UrlStore(client, urls.normalize(url, options.get("filesystem")))
 
 
 def require_writable(store: Store, purpose: str) -> None:
     if not store.writable:
         raise ConfigurationError(
             f"Cannot {purpose}: {store.where()} is read-only. "
-            "Use an s3:// URL, a folder, or a Transport with put."
+            "Use a bucket, a folder, or a Transport with put."
         )
 
 

@@ -20,7 +20,7 @@ _DTYPES_BY_CARRIER = {
 }
 CARRIERS = {name: carrier for carrier, names in _DTYPES_BY_CARRIER.items() for name in names.split()}
 
-# Stored as a series of simpler values.
+# Kinds of value that are stored as a `Series` of their parts, such as a sparse tensor's indices and values.
 COMPOSITES = ("sparse_tensor", "quantized_tensor", "tensor_dtype")
 
 

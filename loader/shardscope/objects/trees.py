@@ -18,7 +18,8 @@ SEQUENCE_TYPES: dict[str, type] = {"list": list, "tuple": tuple}
 
 _TABLE_NAMES = {kind: name for name, kind in TABLE_TYPES.items()} | {defaultdict: "dict"}
 _LONGEST_PLAIN_TEXT = 1024
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON would join two of them into one character
+# Text with surrogates is not stored as JSON, which would read a pair of them back as one character.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def place(path: Iterable[object]) -> str:
@@ -39,7 +40,8 @@ class Describer:
 
     def __init__(self) -> None:
         self.blobs: list[Blob] = []
-        self._seen: dict[int, tuple[object, Node]] = {}  # holds the value, so that its id stays its own
+        # By id(). Each value is kept alive too, or Python could give its id to another.
+        self._seen: dict[int, tuple[object, Node]] = {}
         self._open: set[int] = set()
 
     def node(self, value: Any, path: tuple[object, ...] = ()) -> Node:

@@ -54,7 +54,7 @@ class Attempt:
         self.received = 0
         self.expected: int | None = None  # bytes wanted in all, once known
         self.waiting = False  # blocked on the store, rather than on keys or on the consumer
-        self.opaque = False  # inside someone else's client, which may be retrying by itself
+        self.opaque = False  # may rightly take long, as in someone else's client, which retries by itself
         self.answered = False  # the store said something, if only an error
         self.sent_at = time.monotonic()
         self.descriptor: int | None = None
@@ -121,6 +121,7 @@ class StoreOptions(TypedDict, total=False):
     requester_pays: bool
     headers: Mapping[str, str] | None  # sent with requests to http(s):// URLs
     refresh: Refresh | None
+    filesystem: Any  # of fsspec; it then serves every URL
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Abilities:
     lists: bool = False
     writes: bool = False
     is_local: bool = False  # its URLs are paths that `os` understands
+    can_cut_off: bool = True  # another thread can end a request that is under way
     has_queries: bool = False  # names are percent-encoded, and `?` starts a query
     has_name_prefixes: bool = False  # a location may be the start of names, as in s3://bucket/shard-
 
@@ -140,7 +142,7 @@ class Store(ABC):
     schemes: ClassVar[tuple[str, ...]]
     abilities: ClassVar[Abilities]
     option_names: ClassVar[tuple[str, ...]] = ()  # callers that agree on these options share one store
-    root_noun: ClassVar[str] = "host"  # what follows `://`, for messages
+    root_noun: ClassVar[str | None] = "host"  # what must follow `://`, for messages
 
     refresher: Refresher | None = None
     # Tells apart stores that have the same URLs, such as two S3 endpoints. None if the URL says it all.
@@ -157,6 +159,14 @@ class Store(ABC):
     def normalize(cls, url: str) -> str:
         """The one spelling of a URL that the user gave. Raises ConfigurationError if it is malformed."""
         return url
+
+    @classmethod
+    def root_of(cls, url: str) -> str:
+        """The bucket, host or repository, without a last slash."""
+        return "/".join(url.split("/", 3)[:3])
+
+    def refresher_for(self, url: str) -> Refresher | None:
+        return self.refresher
 
     @classmethod  # noqa: B027
     def check_options(cls, options: StoreOptions) -> None:

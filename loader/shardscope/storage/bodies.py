@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardscope.storage.base import Attempt, Body, Response, TransientError
+from shardscope.storage.base import Attempt, Body, EmptyBody, Response, TransientError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
 # Content-Encoding also holds words that mean no compression, such as aws-chunked or utf-8.
@@ -84,6 +84,13 @@ def streamed(answer: Any, attempt: Attempt, version: str | None) -> Response:
     return located(
         body, header("Content-Range"), header("Content-Length"), version, header("Content-Encoding")
     )
+
+
+def past_the_end(answer: Any, attempt: Attempt, start: int) -> Response:
+    """What a 416 means: the object has no byte at `start`."""
+    read_all(answer, attempt, limit=1 << 16)
+    size = answer.headers.get("Content-Range", "").rpartition("/")[2]
+    return Response(EmptyBody(), start, int(size) if size.isdecimal() else start, None)
 
 
 def etag(reply: Mapping[str, Any]) -> str | None:

@@ -20,7 +20,7 @@ from shardscope.storage.rate_limits import seconds_to_wait
 from shardscope_telemetry.redact import public_url, redact
 
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded")
+_THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "OperationTimedOut")
 _WRONG_KEYS = ("SignatureDoesNotMatch", "InvalidTokenId", "InvalidAccessKeyId")
 
 # The first match wins, so the specific come before the general.

@@ -8,13 +8,12 @@ from shardscope.storage.base import (
     Abilities,
     Attempt,
     Buffer,
-    EmptyBody,
     ObjectInfo,
     Response,
     Store,
     StoreOptions,
 )
-from shardscope.storage.bodies import etag, range_header, read_all, streamed
+from shardscope.storage.bodies import etag, past_the_end, range_header, read_all, streamed
 from shardscope.storage.redirects import Redirects
 from shardscope.storage.transport import Transport
 from shardscope_telemetry.redact import public_url, remember_secret
@@ -55,11 +54,10 @@ class HttpStore(Store):
         # No If-Match: behind a redirect it would be put to the wrong object. The caller compares versions.
         is_known = start > 0 or version is not None
         answer = self._redirects.get(url, range_header(start, end), attempt, reuse=is_known)
+        if answer.status == 416:
+            return past_the_end(answer, attempt, start)
         if answer.status not in (200, 206):
             read_all(answer, attempt, limit=1 << 16)
-            if answer.status == 416:
-                size = answer.headers.get("Content-Range", "").rpartition("/")[2]
-                return Response(EmptyBody(), start, int(size) if size.isdecimal() else start, None)
             raise failures.from_status(answer.status, url, answer.headers)
         return streamed(answer, attempt, etag(answer.headers) or answer.headers.get("Last-Modified"))
 
@@ -89,4 +87,4 @@ class HttpStore(Store):
 
 
 def _read_only(url: str) -> ConfigurationError:
-    return ConfigurationError(f"Cannot write to {public_url(url)} over HTTP. Use an s3:// URL or a folder.")
+    return ConfigurationError(f"Cannot write to {public_url(url)} over HTTP. Use a bucket or a folder.")

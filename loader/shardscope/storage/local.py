@@ -61,7 +61,7 @@ class _FileBody:
 
 class LocalStore(Store):
     schemes = ("",)
-    abilities = Abilities(lists=True, writes=True, is_local=True)
+    abilities = Abilities(lists=True, writes=True, is_local=True, can_cut_off=False)
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         with _translated(url):

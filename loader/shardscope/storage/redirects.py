@@ -10,22 +10,41 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import urljoin
 
 import urllib3
-from urllib3.util import Url, parse_url
+from urllib3.util import parse_url
 
 from shardscope.errors import ConfigurationError
 from shardscope.storage import logins
 from shardscope.storage.base import Attempt, TransientError
 from shardscope.storage.bodies import read_all
-from shardscope.storage.transport import Transport
+from shardscope.storage.transport import Answer, Transport
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 
-Answer = urllib3.BaseHTTPResponse
-
-_MAX_REDIRECTS = 8
+MAX_REDIRECTS = 8
 _MAX_TARGETS = 4096
 _POLL_SECONDS = 0.05
 _PORTS = {"http": 80, "https": 443}
+
+
+class Turns:
+    """Lets the ranges of an object that start together wait for the first to find its target."""
+
+    def __init__(self) -> None:
+        self._locks: PerProcess[weakref.WeakValueDictionary[str, threading.Semaphore]] = PerProcess(
+            weakref.WeakValueDictionary
+        )
+
+    @contextlib.contextmanager
+    def taken(self, url: str, attempt: Attempt) -> Iterator[None]:
+        lock = self._locks.get().setdefault(url, threading.Semaphore())
+        attempt.waiting = False
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            if attempt.aborted:
+                raise TransientError("timeout", "no answer")
+        try:
+            yield
+        finally:
+            lock.release()
 
 
 class Redirects:
@@ -36,9 +55,7 @@ class Redirects:
         self._redirecting_hosts: set[str] = set()
         # A hub may sign the Range into its target. These hosts gave one that was later refused.
         self._hosts_to_ask_without_range: set[str] = set()
-        self._locks: PerProcess[weakref.WeakValueDictionary[str, threading.Semaphore]] = PerProcess(
-            weakref.WeakValueDictionary
-        )
+        self._turns = Turns()
 
     def get(self, url: str, wanted: str | None, attempt: Attempt, reuse: bool) -> Answer:
         """The first answer that is no redirect. `wanted` is the Range.
@@ -53,7 +70,7 @@ class Redirects:
         tried = self._targets.get(url)
         if tried and (answer := self._get_target(url, host, tried, wanted, attempt)):
             return answer
-        with self._one_at_a_time(url, attempt):
+        with self._turns.taken(url, attempt):
             target = self._targets.get(url)
             if target is None or target is tried:
                 return self._resolve(url, host, wanted, attempt)
@@ -93,58 +110,49 @@ class Redirects:
     ) -> tuple[Answer, str | None]:
         """The last answer on the way from `start`, and where it came from if there was a redirect."""
         place = start
-        for redirects in range(_MAX_REDIRECTS + 1):
+        for redirects in range(MAX_REDIRECTS + 1):
             answer = self._request(url, place, wanted if redirects else first_wanted, attempt)
             location = answer.get_redirect_location()
             if not location:
                 return answer, place if redirects else None
             _discard(answer, attempt)
-            place = _destination(url, place, location)
+            place = destination(url, place, location)
         raise ConfigurationError(
             f"{public_url(url)} has too many redirects. Check the URL, and any login it needs."
         )
 
     def _request(self, url: str, place: str, wanted: str | None, attempt: Attempt) -> Answer:
-        parts = parse_url(logins.removed(place))
-        is_trusted = place is url or _is_same_origin(parse_url(logins.removed(url)), parts)
+        is_trusted = place is url or is_same_origin(url, place)
         headers = dict(self._headers) if is_trusted else {}
         login = "@" in place and logins.user_and_password(place)
         if login := login or (is_trusted and "@" in url and logins.user_and_password(url)):
             headers |= urllib3.make_headers(basic_auth=login)
         if wanted:
             headers["Range"] = wanted
-        return self._transport.request(
-            "GET", f"{parts.scheme}://{parts.netloc}{parts.request_uri}", headers, attempt
-        )
-
-    @contextlib.contextmanager
-    def _one_at_a_time(self, url: str, attempt: Attempt) -> Iterator[None]:
-        """Lets the ranges of an object that start together wait for the first to find its target."""
-        lock = self._locks.get().setdefault(url, threading.Semaphore())
-        attempt.waiting = False
-        while not lock.acquire(timeout=_POLL_SECONDS):
-            if attempt.aborted:
-                raise TransientError("timeout", "no answer")
-        try:
-            yield
-        finally:
-            lock.release()
+        return self._transport.request("GET", sendable(place), headers, attempt)
 
 
-def _is_same_origin(first: Url, second: Url) -> bool:
+def sendable(url: str) -> str:
+    """Percent-encoded, with a path, and without a login."""
+    parts = parse_url(logins.removed(url))
+    return f"{parts.scheme}://{parts.netloc}{parts.request_uri}"
+
+
+def is_same_origin(url: str, other: str) -> bool:
     """Also true of a move from http to https on the usual ports, which only makes the way safer."""
+    first, second = (parse_url(logins.removed(each)) for each in (url, other))
     before, after = ((each.scheme, each.port or _PORTS[each.scheme or ""]) for each in (first, second))
     return first.host == second.host and (
         before == after or (before, after) == (("http", 80), ("https", 443))
     )
 
 
-def _destination(url: str, place: str, location: str) -> str:
+def destination(url: str, place: str, location: str) -> str:
     with contextlib.suppress(ValueError):
-        destination = urljoin(logins.removed(place), location)
-        parts = parse_url(destination)
+        address = urljoin(logins.removed(place), location)
+        parts = parse_url(address)
         if parts.scheme in _PORTS and parts.host:
-            return destination
+            return address
     raise ConfigurationError(
         f"{public_url(url)} redirects to something that is no http(s):// URL. Check the server."
     )

@@ -7,13 +7,25 @@ from collections.abc import Hashable
 
 from shardscope.errors import ConfigurationError
 from shardscope.storage import sharing
+from shardscope.storage.azure import AzureStore
 from shardscope.storage.base import Store, StoreOptions
+from shardscope.storage.filesystems import PATH_SCHEME, FilesystemStore
+from shardscope.storage.gcs import GcsStore
 from shardscope.storage.http import HttpStore
+from shardscope.storage.hub import HubStore
 from shardscope.storage.local import LocalStore
 from shardscope.storage.s3 import S3Store
 
 # The first that serves a scheme gets it.
-_STORES: tuple[type[Store], ...] = (S3Store, HttpStore, LocalStore)
+_STORES: tuple[type[Store], ...] = (
+    S3Store,
+    GcsStore,
+    AzureStore,
+    HubStore,
+    HttpStore,
+    LocalStore,
+    FilesystemStore,
+)
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
@@ -26,14 +38,7 @@ def scheme_of(url: str) -> str:
 
 @functools.cache
 def store_class(scheme: str) -> type[Store]:
-    for store in _STORES:
-        if store.serves(scheme):
-            return store
-    known = ", ".join(f"{name}://" for store in _STORES for name in store.schemes if name)
-    raise ConfigurationError(
-        f"{scheme}:// is not supported. Use {known} or a path; "
-        "for GCS, R2 or MinIO use s3:// with endpoint_url= or AWS_ENDPOINT_URL."
-    )
+    return next(store for store in _STORES if store.serves(scheme))
 
 
 _in_use: weakref.WeakValueDictionary[Hashable, Store] = weakref.WeakValueDictionary()
@@ -60,6 +65,13 @@ class Stores:
 
     def for_url(self, url: str) -> Store:
         store = store_class(scheme_of(url))
+        if self._options.get("filesystem") is not None:
+            if store is LocalStore:
+                raise ConfigurationError(
+                    f"{url} is a local path, and filesystem= is given. Write a path on that filesystem as "
+                    f"{PATH_SCHEME}PATH."
+                )
+            store = FilesystemStore
         return self._built.get(store) or self._built.setdefault(store, _shared(store, self._options))
 
     def close_idle(self) -> None:

@@ -1,14 +1,12 @@
 """S3 and its look-alikes. botocore builds, signs and parses; our transport and refresher do the rest."""
 
 import base64
-import contextlib
 import hashlib
 import io
 import os
 import re
 import threading
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 from xml.parsers import expat
 
 import botocore.credentials
@@ -20,8 +18,9 @@ from botocore.parsers import RestXMLParser
 
 from shardscope.credentials import Credentials, Refresher
 from shardscope.credentials.botocore_session import new_session
-from shardscope.errors import ConfigurationError, CredentialsError
+from shardscope.errors import ConfigurationError
 from shardscope.storage import failures, logins, s3_names
+from shardscope.storage.access import keys_on_trial
 from shardscope.storage.base import (
     Abilities,
     Attempt,
@@ -245,7 +244,7 @@ class S3Store(Store):
     ) -> Response:
         bucket, key = bucket_and_key(url)
         conditions = {"Range": wanted, "If-Match": version and f'"{version}"'}
-        with self._keys_on_trial(url, attempt) as keys:
+        with keys_on_trial(self.refresher, url, attempt) as keys:
             address, headers = route.get(key, {n: value for n, value in conditions.items() if value}, keys)
             answer = self._transport.request("GET", address, headers, attempt)
             if answer.status >= 300:
@@ -260,7 +259,7 @@ class S3Store(Store):
     def _request(self, operation: str, url: str, attempt: Attempt, **arguments: Any) -> Any:
         # Keys may name the endpoint, so they come first; and again after, as building can outlast them.
         client = self._client or self._build_client(self._keys(attempt))
-        with self._keys_on_trial(url, attempt) as keys:
+        with keys_on_trial(self.refresher, url, attempt) as keys:
             _call.attempt, _call.keys, _call.streaming = attempt, keys, operation == "get_object"
             _call.body = _call.sent = None
             reply = getattr(client, operation)(**arguments, **self._always)
@@ -269,24 +268,8 @@ class S3Store(Store):
             self._routes[arguments["Bucket"]] = Route.taken_by(address, headers, arguments.get("Key", ""))
         return reply
 
-    @contextlib.contextmanager
-    def _keys_on_trial(self, url: str, attempt: Attempt) -> Iterator[Credentials | None]:
-        """Keys for one request. The refresher is told what the store thought of them."""
-        keys = self._keys(attempt)
-        try:
-            yield keys
-        except ClientError as error:
-            refusal = failures.translate(error, url)
-            if not isinstance(refusal, failures.KeysRefusedError):
-                raise
-            if self.refresher and keys and self.refresher.rejected(keys, refusal.expired):
-                raise TransientError("auth", str(refusal)) from None
-            raise CredentialsError(str(refusal)) from None
-        if self.refresher and keys:
-            self.refresher.accepted(keys)
-
     def _keys(self, attempt: Attempt) -> Credentials | None:
-        return self.refresher.current(attempt.cancelled) if self.refresher else None
+        return cast(Credentials, self.refresher.current(attempt.cancelled)) if self.refresher else None
 
     def _build_client(self, keys: Credentials | None) -> Any:
         with self._building.get():

@@ -5,7 +5,11 @@ import inspect
 import os
 from collections.abc import Hashable, Mapping
 
-_VARIABLES = ("AWS_", "RETRYING_STREAM_", "REQUESTS_CA_", "SSL_CERT_", "HTTP", "NO_PROXY")
+_VARIABLES = (
+    *("AWS_", "AZURE_", "IDENTITY_", "HF_", "HUGGING_FACE_"),
+    *("GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "API_ENDPOINT_"),
+    *("RETRYING_STREAM_", "REQUESTS_CA_", "SSL_CERT_", "HTTP", "NO_PROXY"),
+)
 
 
 def key(options: Mapping[str, object]) -> Hashable:

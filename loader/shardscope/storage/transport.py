@@ -1,4 +1,4 @@
-"""Sends one HTTP request, for S3 and plain URLs alike, on connections that the whole process shares."""
+"""Sends one HTTP request, for any store, on connections that the whole process shares."""
 
 import contextlib
 import functools
@@ -14,6 +14,8 @@ from shardscope.errors import ConfigurationError
 from shardscope.storage import connections, logins
 from shardscope.storage.base import Attempt, Buffer
 from shardscope_telemetry.process import PerProcess
+
+Answer = urllib3.BaseHTTPResponse
 
 CONNECT_SECONDS = 5.0
 _MAX_HOSTS = 64  # with idle connections kept
@@ -40,7 +42,7 @@ class Transport:
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt, body: Buffer | None = None
-    ) -> urllib3.BaseHTTPResponse:
+    ) -> Answer:
         """Send a request and wait for its headers. Pass the answer to `SocketBody` or to `read_all`.
 
         The URL must be percent-encoded, and have a path. Redirects are not followed.

@@ -1,4 +1,4 @@
-"""Names of objects: `s3://bucket/key` with the key as it is, HTTP URLs, and absolute paths."""
+"""Names of objects: URLs such as `s3://bucket/key` with the key as it is, HTTP URLs, and absolute paths."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from shardscope.errors import ConfigurationError
 from shardscope.storage import logins, registry, signatures
 from shardscope.storage.base import Abilities
+from shardscope.storage.filesystems import PATH_SCHEME
 from shardscope_telemetry.redact import public_url
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -19,11 +20,14 @@ _MAX_EXPANSION = 10_000_000
 Location = str | os.PathLike[str]
 
 
-def normalize(location: object) -> str:
+def normalize(location: object, filesystem: object = None) -> str:
+    """With a `filesystem`, a path is one on that filesystem."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str) or not text or "\0" in text:
-        raise ConfigurationError(f"Expected a path, or an s3:// or http(s):// URL, not {location!r}.")
+        raise ConfigurationError(f"Expected a path, or a URL such as s3://bucket/key, not {location!r}.")
     scheme, rest = registry.scheme_of(text), text.partition("://")[2]
+    if filesystem is not None and (not scheme or scheme == "file"):
+        return PATH_SCHEME + (rest if scheme else text)
     if not scheme:
         path = os.path.abspath(os.path.expanduser(text))
         if _MANGLED_URL.search(text) and not os.path.exists(path):
@@ -36,10 +40,10 @@ def normalize(location: object) -> str:
         logins.check(text, "The URL")
         return normalize(unquote(urlsplit(logins.escaped(text)).path))
     store = registry.store_class(scheme)
-    if not rest or rest.startswith("/"):
+    if store.root_noun and (not rest or rest.startswith("/")):
         raise ConfigurationError(f"{public_url(text)!r} names no {store.root_noun}.")
     url = store.normalize(f"{scheme}://{rest}")
-    return url + ("/" if url.count("/") == 2 and "?" not in url else "")
+    return url + ("/" if store.root_noun and url.count("/") == 2 and "?" not in url else "")
 
 
 def abilities(url: str) -> Abilities:
@@ -57,8 +61,9 @@ def identity(url: str) -> str:
 
 
 def origin(url: str) -> str:
-    """The bucket or host, whose connections can be expected to perform alike."""
-    return "" if abilities(url).is_local else "/".join(public_url(url).split("/", 3)[:3])
+    """The bucket, host or repository, whose connections can be expected to perform alike."""
+    store = registry.store_class(registry.scheme_of(url))
+    return "" if store.abilities.is_local else store.root_of(public_url(url))
 
 
 def base_name(url: str) -> str:

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from shardscope.credentials import Refresher
 from shardscope.errors import ConfigurationError, NotFoundError
-from shardscope.storage import sharing, urls
+from shardscope.storage import sharing
 from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Store
+from shardscope.storage.hub import HubStore
 from shardscope.storage.registry import Stores
 from shardscope.stream import encodings, ranges
 from shardscope.stream.buffers import new_buffer
@@ -53,7 +54,7 @@ class Client:
 
     def refresher(self, url: str) -> Refresher | None:
         """What keeps the credentials for this URL fresh, if it needs any."""
-        return self._store(url).refresher
+        return self._store(url).refresher_for(url)
 
     def namespace(self, url: str) -> str | None:
         """What decides, beside the URL, which store it means: on S3, the endpoint or the profile."""
@@ -145,6 +146,12 @@ class Client:
             listing.add(*self._run("list", prefix, cancellation, list_page))
         return listing.objects()
 
+    def commit_of(self, url: str) -> str:
+        """The commit that the branch or tag of an hf:// URL stands at."""
+        hub = self._store(url)
+        assert isinstance(hub, HubStore)
+        return self._run("head", url, None, functools.partial(hub.commit_of, url))
+
     def put(self, url: str, data: Buffer, cancellation: Cancellation | None = None) -> None:
         """Store an object of at most 5 GB, whole or not at all."""
         self._run("put", url, cancellation, functools.partial(self._store(url).put, url, data))
@@ -154,7 +161,7 @@ class Client:
 
     def may_race(self, url: str) -> bool:
         """Whether a late range of this object may be fetched twice at once."""
-        return self.policy.watchdog.enabled and not urls.abilities(url).is_local
+        return self.policy.watchdog.enabled and self._store(url).abilities.can_cut_off
 
     def close_idle(self) -> None:
         self._stores.close_idle()

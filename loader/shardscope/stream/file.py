@@ -185,7 +185,9 @@ def _read_ahead(client: Client, info: ObjectInfo, start: int, sought: bool) -> I
 
 
 def open(url: urls.Location, mode: str = "rb", **options: Unpack[Options]) -> io.BufferedIOBase:
-    """A seekable binary file over an S3 object, URL or path, with retries, the watchdog and read-ahead."""
+    """A seekable binary file over an object at any URL or path, with retries, the watchdog and read-ahead."""
     if mode != "rb":
         raise ConfigurationError(f"shardscope.open only reads bytes: use mode 'rb', not {mode!r}.")
-    return _ReadAheadFile(shared_client(options).for_any_bytes(), urls.normalize(url))
+    return _ReadAheadFile(
+        shared_client(options).for_any_bytes(), urls.normalize(url, options.get("filesystem"))
+    )

@@ -1,4 +1,4 @@
-"""An S3-speaking store that misbehaves on request and counts what it did, for demos, tests and benchmarks."""
+"""An object store that misbehaves on request and counts what it did, for demos, tests and benchmarks."""
 
 from shardscope.testing.faults import STORM, Faults
 from shardscope.testing.records import Counts, LoggedRequest

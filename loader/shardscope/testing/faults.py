@@ -19,7 +19,7 @@ class Faults:
     latency: float = 0.0
     rate: float | None = None  # for each connection
 
-    # Chances for every `per_bytes` that the store sends, so small requests meet as many as large ones.
+    # The chance of each fault in every `per_bytes` that the store sends, however requests divide those bytes.
     reset: float = 0.0
     truncate: float = 0.0
     stall: float = 0.0
@@ -27,7 +27,7 @@ class Faults:
     per_bytes: int = 32 * 2**20
     slow_rate: float = 1e6
 
-    throttle: float = 0.0  # the chance that a request gets 503 SlowDown
+    throttle: float = 0.0  # the chance that a request is told to slow down, as by S3's 503 SlowDown
 
     ignore_range: bool = False
     page_size: int = 1000
@@ -40,6 +40,12 @@ class Faults:
     issuer_latency: float = 0.0
     issuer_max_concurrent: int | None = None
 
+    # Of the hub. A limit is the most requests in a window, after which it answers 429 until the window ends.
+    signed_url_lifetime: float = 3600.0
+    resolve_limit: int | None = None
+    api_limit: int | None = None
+    limit_window: float = 300.0
+
     def __post_init__(self) -> None:
         for name in (*RANDOM_BODY_FAULTS, "throttle"):
             _between(name, getattr(self, name), 1, "a chance from 0 to 1")
@@ -50,12 +56,14 @@ class Faults:
                 checks.positive(name, getattr(self, name))
         for name in ("ignore_range", "unsorted_listing", "requester_pays", "private"):
             checks.one_of(name, getattr(self, name), (True, False))
-        checks.positive("slow_rate", self.slow_rate)
+        for name in ("slow_rate", "signed_url_lifetime", "limit_window"):
+            checks.positive(name, getattr(self, name))
         checks.whole_number("per_bytes", self.per_bytes, 1)
         checks.whole_number("page_size", self.page_size, 1)
         checks.one_of("issuer", self.issuer, ("up", "down", "hang", "reject"))
-        if self.issuer_max_concurrent is not None:
-            checks.whole_number("issuer_max_concurrent", self.issuer_max_concurrent, 1)
+        for name in ("issuer_max_concurrent", "resolve_limit", "api_limit"):
+            if getattr(self, name) is not None:
+                checks.whole_number(name, getattr(self, name), 1)
 
 
 def _between(name: str, value: object, most: float, wanted: str) -> None:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# S3 allows "", "." and ".." between the slashes of a key. On disk they are put behind this mark.
+# S3 allows "", "." and ".." between the slashes of a key. On disk, such a name starts with this.
 _MARK = "\x01"
 
 

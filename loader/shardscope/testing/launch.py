@@ -9,7 +9,7 @@ if __name__ == "__main__":
     package = types.ModuleType("shardscope")
     package.__path__ = [str(Path(__file__).parents[1])]
     sys.modules["shardscope"] = package
-    sys.path.append(sys.argv[2])  # where shardscope_telemetry is: our errors hide secrets with it
+    sys.path.append(sys.argv[2])  # the folder of shardscope_telemetry, which shardscope.errors imports
 
     from shardscope.testing.server.main import main
 

@@ -28,6 +28,7 @@ class Counts:
     issuer_failures: int = 0
     connections: int = 0
     open_connections: int = 0
+    resolves: int = 0  # requests to the hub for a file's signed URL
 
     def __sub__(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
@@ -36,7 +37,7 @@ class Counts:
 @dataclass
 class LoggedRequest:
     method: str
-    url: str  # s3://bucket/key, or s3://bucket/ for a listing
+    url: str  # s3://bucket/key, or s3://bucket/ for a listing; likewise for gs://, az:// and hf://
     query: dict[str, str]
     headers: dict[str, str]  # lower-cased names; all but Authorization
     range: str | None  # the Range header as sent

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, NotFoundError, UnavailableError
+from shardscope.testing import repositories
 from shardscope.testing.faults import SCRIPTED_FAULTS, Faults
 from shardscope.testing.folder import Folder
 from shardscope.testing.records import Counts, LoggedRequest
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from shardscope.credentials import Credentials
 
 StrPath = str | os.PathLike[str]
+
+_SCHEMES = ("s3", "gs", "az", "hf")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class Issuer:
 
 
 class FaultStore:
-    """An S3-speaking store on loopback, in its own process, with one bucket named "bucket".
+    """An object store on loopback, in its own process, with one bucket named "bucket".
+
+    It serves its buckets as s3://, gs:// and az://, and repositories as hf://, each on a port of its own.
 
     It runs from construction until `close()`, the end of a `with` block, or its owner's death. Objects are
     files under `root` (a temporary folder by default), and `tls` is `(certfile, keyfile)`.
@@ -63,6 +68,7 @@ class FaultStore:
         seed = checks.whole_number("seed", seed)
         self.root = Path(tempfile.mkdtemp(prefix="shardscope-store-") if root is None else root).absolute()
         self._folder = Folder(self.root)
+        self._hub = repositories.Repositories(self._folder)
         self._folder.path("bucket").mkdir(exist_ok=True)
         settings = {
             "faults": asdict(self.faults),
@@ -77,7 +83,7 @@ class FaultStore:
             [sys.executable, "-I", "-S", script, json.dumps(settings), packages],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the owner, which may still want the counts
+            start_new_session=True,  # so that Ctrl-C spares the store, whose owner may still want its counts
         )
         self.pid = process.pid
         self._stop = weakref.finalize(self, _stop, process, os.getpid(), self.root if root is None else None)
@@ -88,7 +94,9 @@ class FaultStore:
             self.close()
             raise ConfigurationError(f"The fault store did not start: {started['error']}.")
         self._control_port: int = started["control_port"]
-        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{started['port']}"
+        self.endpoints: dict[str, str] = {scheme: started["endpoints"][scheme] for scheme in _SCHEMES}
+        self.endpoints["az"] += "/faultstore"  # the account
+        self.endpoint = self.endpoints["s3"]
         self.issuer_url = f"http://127.0.0.1:{started['issuer_port']}/credentials"
         self.issuer = Issuer(self.issuer_url)
 
@@ -101,8 +109,31 @@ class FaultStore:
     def close(self) -> None:
         self._stop()
 
-    def env(self) -> dict[str, str]:
-        """Environment variables that point AWS clients at this store."""
+    def env(self, scheme: str = "s3") -> dict[str, str]:
+        """Environment variables that point the clients of "s3", "gs", "az" or "hf" at this store.
+
+        Google's and Azure's libraries then get their tokens from its issuer.
+        """
+        checks.one_of("scheme", scheme, _SCHEMES)
+        token_url = self.issuer_url.replace("/credentials", "/token")
+        if scheme == "gs":
+            login = {"type": "external_account_authorized_user", "token_url": token_url}
+            login |= dict.fromkeys(["refresh_token", "client_id", "client_secret"], "fault-store")
+            self._folder.write(path := self.root / ".google.json", [json.dumps(login).encode()])
+            return {
+                "API_ENDPOINT_OVERRIDE": self.endpoints["gs"],
+                "GOOGLE_APPLICATION_CREDENTIALS": str(path),
+                "GOOGLE_CLOUD_PROJECT": "fault-store",
+            }
+        if scheme == "az":
+            return {
+                "AZURE_STORAGE_SERVICE_ENDPOINT": self.endpoints["az"],
+                "AZURE_TOKEN_CREDENTIALS": "ManagedIdentityCredential",
+                "IDENTITY_ENDPOINT": token_url,
+                "IDENTITY_HEADER": "fault-store",
+            }
+        if scheme == "hf":
+            return {"HF_ENDPOINT": self.endpoints["hf"]}
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ACCESS_KEY_ID": "fault-store-access-key",
@@ -113,21 +144,41 @@ class FaultStore:
         }
 
     def put(self, url: str, data: bytes) -> None:
-        """Store or atomically replace an object. This, `get`, `delete` and `urls` are not counted."""
-        self._folder.write(self._folder.path(*_object(url)), [data])
+        """Store or atomically replace an object. This, `get`, `delete` and `urls` are not counted.
+
+        On the hub, each `put` and `delete` is a commit to the branch main.
+        """
+        if url.startswith("hf://"):
+            self._hub.commit(*_object(url), data)
+        else:
+            self._folder.write(self._folder.path(*_object(url)), [data])
 
     def get(self, url: str) -> bytes:
-        path = self._folder.path(*_object(url))
-        if not path.is_file():
+        bucket, key = _object(url)
+        path: Path | None = self._folder.path(bucket, key)
+        if url.startswith("hf://"):
+            file = self._files_on_main(bucket).get(key)
+            path = self._hub.blob(file.sha256) if file else None
+        if not (path and path.is_file()):
             raise NotFoundError(f"The fault store has no object {url}.")
         return path.read_bytes()
 
     def delete(self, url: str) -> None:
-        self._folder.delete(*_object(url))
+        if url.startswith("hf://"):
+            self._hub.commit(*_object(url), None)
+        else:
+            self._folder.delete(*_object(url))
 
     def urls(self, prefix: str = "s3://bucket/") -> list[str]:
-        bucket, start = _split(prefix)
-        return sorted(f"s3://{bucket}/{key}" for key in self._folder.keys(bucket, start))
+        scheme, (bucket, start) = prefix.partition("://")[0], _split(prefix)
+        keys = self._files_on_main(bucket) if scheme == "hf" else self._folder.keys(bucket, start)
+        return sorted(f"{scheme}://{bucket}/{key}" for key in keys if key.startswith(start))
+
+    def commit(self, url: str) -> str:
+        """The latest commit of the hub's repository that the URL lies in."""
+        if (head := self._hub.head(repositories.split(url)[0])) is None:
+            raise NotFoundError(f"The fault store has no repository {url}.")
+        return head
 
     def set_faults(self, faults: Faults) -> None:
         self._call("set_faults", faults=asdict(_checked(faults)))
@@ -137,9 +188,10 @@ class FaultStore:
         """Give the next requests for `url` these faults, one each, in order.
 
         Body faults strike `after` bytes into the body, or before its last byte if it is shorter.
-        With `method="LIST"`, `url` is the prefix that is listed.
+        With `method="LIST"`, `url` is the prefix that is listed. On the hub, "GET" is the download from the
+        signed URL, and "RESOLVE" the request for that URL.
         """
-        checks.one_of("method", method, ("GET", "HEAD", "PUT", "POST", "DELETE", "LIST"))
+        checks.one_of("method", method, ("GET", "HEAD", "PUT", "POST", "DELETE", "LIST", "RESOLVE"))
         _split(url)
         kinds = SCRIPTED_FAULTS if method == "GET" else ("reset", "hang", "throttle", "ok")
         for fault in faults:
@@ -164,6 +216,9 @@ class FaultStore:
     def requests(self) -> list[LoggedRequest]:
         """The latest 20,000 requests, in order of arrival."""
         return [LoggedRequest(**entry) for entry in self._call("requests")]
+
+    def _files_on_main(self, repository: str) -> dict[str, repositories.File]:
+        return self._hub.files(repository, self._hub.head(repository)) or {}
 
     def _call(self, command: str, **arguments: object) -> Any:
         # A connection for each call, so that threads and forked children can share the handle.
@@ -195,8 +250,12 @@ def _checked(faults: object) -> Faults:
 
 
 def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    if not url.startswith("s3://") or not bucket:
+    """The bucket or repository, and the key."""
+    scheme, _, place = url.partition("://")
+    if scheme == "hf":
+        return repositories.split(url)
+    bucket, _, key = place.partition("/")
+    if scheme not in _SCHEMES or not bucket:
         raise ConfigurationError(f"The fault store takes URLs such as s3://bucket/key, not {url!r}.")
     return bucket, key
 
@@ -204,5 +263,5 @@ def _split(url: str) -> tuple[str, str]:
 def _object(url: str) -> tuple[str, str]:
     bucket, key = _split(url)
     if not key:
-        raise ConfigurationError(f"{url} names a bucket. Add a key, as in s3://{bucket}/key.")
+        raise ConfigurationError(f"{url} names a bucket. Add a key, as in {url.rstrip('/')}/key.")
     return bucket, key

@@ -10,7 +10,7 @@ from shardscope.testing.server.wire import Connection, Hangup
 
 _LARGEST_SLICE = 2**20
 _SLICE_SECONDS = 0.01
-# Oversleeping is made up for, but time spent blocked on a paused client must not turn into a burst.
+# A sender that falls behind its rate catches up by at most this much, so a client's pause ends in no burst.
 _CATCH_UP_SECONDS = 0.02
 
 
@@ -67,7 +67,7 @@ class BodySender:
         self._state.add("bytes_sent", sent)
 
     def _strike(self, fault: str) -> None:
-        # Either call raises if the client has left, and then nothing was struck.
+        # Both calls raise if the client has left, so a fault that it cannot see is not counted.
         if fault == "reset":
             self._connection.drain()
         else:

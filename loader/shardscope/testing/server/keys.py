@@ -1,24 +1,24 @@
-"""Issues expiring keys, and decides whose requests the store accepts. Signatures are not checked."""
+"""Issues expiring keys and tokens, and decides which the store accepts. Signatures are not checked."""
 
+import enum
 import json
-import re
 import secrets
 import threading
 import time
 from datetime import UTC, datetime
 
-from shardscope.testing.server.documents import S3Error
 from shardscope.testing.server.state import State
 from shardscope.testing.server.wire import Connection, Request
 
-_SIGNED_WITH = re.compile(r"Credential=([^/]*)/|^AWS ([^:]*):")
 _DEFAULT_LIFETIME = 3600
 
 
-def access_key(request: Request) -> str | None:
-    if match := _SIGNED_WITH.search(request.headers.get("authorization", "")):
-        return match[1] or match[2]
-    return request.query.get("X-Amz-Credential", "").partition("/")[0] or request.query.get("AWSAccessKeyId")
+class Verdict(enum.Enum):
+    """Why a request is refused."""
+
+    unsigned = "This bucket does not take unsigned requests."
+    expired = "The token has expired."
+    unknown = "This access key was never issued."
 
 
 class Keys:
@@ -28,16 +28,16 @@ class Keys:
         self._callers = 0
         self._lock = threading.Lock()
 
-    def refusal(self, key: str | None) -> S3Error | None:
+    def verdict(self, key: str | None) -> Verdict | None:
         faults = self._state.faults
         if key is None:
             if faults.private or faults.requester_pays or faults.key_lifetime:
-                return S3Error(403, "AccessDenied", "This bucket does not take unsigned requests.")
+                return Verdict.unsigned
         elif key in self._expiries:
             if time.time() >= self._expiries[key]:
-                return S3Error(400, "ExpiredToken", "The token has expired.")
+                return Verdict.expired
         elif faults.key_lifetime:
-            return S3Error(403, "InvalidAccessKeyId", "This access key was never issued.")
+            return Verdict.unknown
         return None
 
     def revoke(self) -> None:
@@ -57,19 +57,27 @@ class Keys:
             with self._lock:
                 self._callers -= 1
         if faults.issuer == "up" and not crowded:
-            connection.respond(200, self._issue(faults.key_lifetime), {"Content-Type": "application/json"})
+            connection.respond(
+                200,
+                self._issue(faults.key_lifetime or _DEFAULT_LIFETIME, request),
+                {"Content-Type": "application/json"},
+            )
             return
         self._state.add("issuer_failures")
         if faults.issuer == "hang":
             connection.hang()
         connection.respond(403 if faults.issuer == "reject" else 503, b"No keys.")
 
-    def _issue(self, lifetime: float | None) -> bytes:
+    def _issue(self, lifetime: float, request: Request) -> bytes:
+        """Keys for AWS, or at /token what Google's token service and Azure's managed identity give."""
         key = "ASIA" + secrets.token_hex(8).upper()
-        expiry = time.time() + (lifetime or _DEFAULT_LIFETIME)
+        expiry = time.time() + lifetime
         with self._lock:
             self._expiries[key] = expiry
         self._state.add("keys_issued")
+        if request.path == "/token":
+            life = {"expires_in": int(lifetime), "expires_on": int(expiry)}
+            return json.dumps({"access_token": key, "token_type": "Bearer", **life}).encode()
         reply = {
             "AccessKeyId": key,
             "SecretAccessKey": "issued-secret-" + secrets.token_hex(12),

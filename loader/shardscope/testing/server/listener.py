@@ -41,7 +41,7 @@ class Listener:
             self._woken.recv(1)
             self._acceptor = None
             self._socket.close()
-            self._socket = _bind(self.port)  # bound but deaf, so that nobody else is given the port
+            self._socket = _bind(self.port)  # keep the port from others, without listening on it
             for connection in self.open.copy():
                 connection.interrupt()
 

@@ -1,6 +1,7 @@
-"""Starts the store, its issuer and its control port, and ends with its owner."""
+"""Starts the store on a port for each protocol, its issuer and its control port, and ends with its owner."""
 
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -12,6 +13,10 @@ from pathlib import Path
 
 from shardscope.testing.faults import Faults
 from shardscope.testing.folder import Folder
+from shardscope.testing.server.azure import Azure
+from shardscope.testing.server.exchange import Exchange, Shared
+from shardscope.testing.server.gcs import Gcs
+from shardscope.testing.server.hub import Downloads, Hub
 from shardscope.testing.server.keys import Keys
 from shardscope.testing.server.listener import Listener
 from shardscope.testing.server.s3 import S3
@@ -37,15 +42,36 @@ def main(settings_json: str) -> None:
 
     state = State(Faults(**settings["faults"]), settings["seed"])
     keys = Keys(state)
-    store = Listener(S3(Folder(Path(settings["root"])), state, keys).serve, tls)
+    shared = Shared(Folder(Path(settings["root"])), state, keys)
+    protocols: dict[str, type[Exchange]] = {
+        "s3": S3,
+        "gs": Gcs,
+        "az": Azure,
+        "hf": Hub,
+        "downloads": Downloads,
+    }
+    stores = {name: Listener(functools.partial(each.serve, shared), tls) for name, each in protocols.items()}
+    endpoints = {
+        name: f"{'https' if tls else 'http'}://127.0.0.1:{each.port}" for name, each in stores.items()
+    }
+    state.download_host = endpoints["downloads"]
+
+    def outage(down: bool) -> None:
+        for store in stores.values():
+            (store.stop if down else store.start)()
+
+    def counts() -> dict[str, int]:
+        return state.counts() | {
+            "connections": sum(store.accepted for store in stores.values()),
+            "open_connections": sum(len(store.open) for store in stores.values()),
+        }
+
     commands: dict[str, Callable[..., object]] = {
         "set_faults": lambda faults: state.set_faults(Faults(**faults)),
         "script": state.script,
-        "outage": lambda down: store.stop() if down else store.start(),
+        "outage": outage,
         "revoke_keys": keys.revoke,
-        "counts": lambda: (
-            state.counts() | {"connections": store.accepted, "open_connections": len(store.open)}
-        ),
+        "counts": counts,
         "requests": lambda: [vars(entry) for entry in state.log.copy()],
     }
 
@@ -54,7 +80,7 @@ def main(settings_json: str) -> None:
         connection.respond(200, json.dumps(result).encode())
 
     ports = {
-        "port": store.port,
+        "endpoints": endpoints,
         "issuer_port": Listener(keys.serve).port,
         "control_port": Listener(control).port,
     }

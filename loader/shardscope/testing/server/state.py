@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ class State:
     def __init__(self, faults: Faults, seed: int) -> None:
         self.faults = faults
         self.log: deque[LoggedRequest] = deque(maxlen=20_000)
+        self.download_host = ""  # where the hub's signed URLs lead
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._scripts: defaultdict[tuple[str, str], deque[Scripted]] = defaultdict(deque)
@@ -68,6 +70,7 @@ class State:
         with self._lock:
             self.faults = faults
             self._minefield = Minefield(faults, self._seeds.getrandbits(64))
+            self._windows: dict[bool, tuple[float, int]] = {}  # when each ends, and the requests in it
             self._throttling = random.Random(self._seeds.getrandbits(64))
 
     def script(self, method: str, url: str, faults: list[str | int], after: int) -> None:
@@ -79,6 +82,16 @@ class State:
             if waiting := self._scripts.get((method, url)):
                 return waiting.popleft()
             return Scripted("throttle" if self._throttling.random() < self.faults.throttle else "ok", 0)
+
+    def over_quota(self, is_resolve: bool) -> float:
+        """Count a request to the hub. Returns the seconds until its quota is renewed, if that is used up."""
+        with self._lock:
+            limit = self.faults.resolve_limit if is_resolve else self.faults.api_limit
+            now, (ends, used) = time.monotonic(), self._windows.get(is_resolve, (0.0, 0))
+            if now >= ends:
+                ends, used = now + self.faults.limit_window, 0
+            self._windows[is_resolve] = ends, used + 1
+            return ends - now if limit is not None and used >= limit else 0.0
 
     def fault_within(self, count: int) -> tuple[int, str | None]:
         with self._lock:

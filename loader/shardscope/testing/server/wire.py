@@ -18,7 +18,7 @@ from urllib.parse import parse_qsl, unquote
 
 _LINE_LIMIT = 65536
 _PIECE = 2**20
-_SO_NWRITE = 0x1024  # macOS
+_SO_NWRITE = 0x1024  # macOS's socket option for the bytes not yet sent
 
 
 class Hangup(OSError):
@@ -44,7 +44,7 @@ class Connection:
         self._reader = self._socket.makefile("rb")
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self.slowed_under: object = None  # the Faults under which this connection turned slow
+        self.slowed_under: object = None  # the Faults whose "slow" struck here; new Faults end that
 
     def requests(self) -> Iterator[Request]:
         while line := self._reader.readline(_LINE_LIMIT):
@@ -138,7 +138,7 @@ class Connection:
         """End the connection from another thread."""
         with contextlib.suppress(OSError):
             self._reset_on_close()
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own is not thread-safe
 
     def _reset_on_close(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
