@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardscope.errors import ConfigurationError
-from shardscope.pipeline import layouts, reweighting
+from shardscope.pipeline import layouts, revisions, reweighting
 from shardscope.pipeline.blocks import BlockCursor
+from shardscope.pipeline.dataset import Dataset
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import context_for
 from shardscope.pipeline.partitions import carried_by, open_partition
@@ -26,13 +27,29 @@ def to_document(pipeline: Pipeline, state: PassState, scope: Mapping[str, str] =
     version = NEWEST if pipeline.in_blocks or pipeline.partitions else 1
     identity = pipeline.identity() | dict(scope)
     return Checkpoint(
-        version, identity, (state,), _fingerprints(pipeline), reweighting.sources_of(pipeline)
+        version,
+        identity,
+        (state,),
+        _fingerprints(pipeline),
+        reweighting.sources_of(pipeline),
+        revisions.commits_of(pipeline),
     ).to_document()
 
 
-def from_document(pipeline: Pipeline, document: object, scope: Mapping[str, str] = {}) -> Checkpoint:
-    """The checkpoint, if it is of this pipeline and this data."""
-    saved, identity = Checkpoint.from_document(document), pipeline.identity() | dict(scope)
+def from_document(dataset: Dataset, document: object, scope: Mapping[str, str] = {}) -> Checkpoint:
+    """The checkpoint, if it is of this dataset. One on the hub moves to the checkpoint's commits."""
+    saved = Checkpoint.from_document(document)
+    pipeline = revisions.as_saved(dataset.pipeline, saved.commits)
+    saved = _checked(pipeline, saved, scope)
+    dataset.pipeline = pipeline
+    has_read = any(state.started or state.epoch for state in saved.states)
+    if has_read and revisions.commits_of(pipeline).keys() <= saved.commits.keys():
+        revisions.mark_settled(pipeline)  # the ranks agreed before they read
+    return saved
+
+
+def _checked(pipeline: Pipeline, saved: Checkpoint, scope: Mapping[str, str]) -> Checkpoint:
+    identity = pipeline.identity() | dict(scope)
     if saved.identity != identity:
         sources = (
             [each.source for each in pipeline.inputs]

@@ -22,6 +22,15 @@ from shardscope_telemetry.redact import public_url
 BLOCK_BYTES = 64 << 20
 
 
+@dataclass
+class Branches:
+    """The branches and tags on the hub that a source names: see `revisions`."""
+
+    commits: Mapping[str, str]
+    reopen: Callable[[Mapping[str, str]], "Pipeline"]  # finds the source again, at other commits
+    is_settled: bool = False  # the other ranks are known to have the same
+
+
 @dataclass(frozen=True)
 class Input:
     """A source, and all that the user said about reading it."""
@@ -34,6 +43,7 @@ class Input:
     view: View | None = None  # if it has a manifest
     lease: Lease | None = None
     selection: Mapping[int, range | Indices] | None = None  # the lease's samples, by microshard
+    branches: Branches | None = None
 
     @functools.cached_property
     def sample_bytes(self) -> int:

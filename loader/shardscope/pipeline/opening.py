@@ -1,13 +1,16 @@
 """Finds a source, and makes the dataset that reads it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, NamedTuple, cast
 
 from shardscope import checks
 from shardscope.cache.cache import CacheAccess
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.pipeline.dataset import Dataset, Splitting
-from shardscope.pipeline.definition import Input, Pipeline
+from shardscope.pipeline.definition import Branches, Input, Pipeline
+from shardscope.pipeline.revisions import Pins
 from shardscope.plan import stable
 from shardscope.plan.lease import Lease, selection_of
 from shardscope.plan.manifest import view_id
@@ -15,7 +18,7 @@ from shardscope.plan.view import View
 from shardscope.sources import listing
 from shardscope.sources.discovery import ManifestChoice
 from shardscope.sources.source import DatasetOptions, Source, split_options
-from shardscope.storage import urls
+from shardscope.storage import hub_names, urls
 from shardscope.stream.client import Client
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import printable, public_url
@@ -72,29 +75,68 @@ def open_dataset(
             stable.number(lease.id) >> 32,
         )
 
-    source = _found(finding, lease)
+    window = window_bytes if reading.shuffle else None
+    finding = _on_filesystem(finding)
+    finding = finding._replace(source=listing.expand(finding.source))
+    opened = _opened(finding, reading._replace(seed=seed), window, hashes, {})
+    return Dataset(dataclasses.replace(opened, **extent), splitting)
+
+
+def _opened(
+    finding: Finding,
+    reading: Reading,
+    window: int | None,
+    hashes: tuple[str | None, str | None],
+    commits: Mapping[str, str],  # for branches on the hub; any other is taken as it is now
+) -> Pipeline:
+    lease = reading.lease
+    source, commits = _found(finding, lease, commits)
     view = View(source.manifest, *hashes) if source.manifest else None
     selection = selection_of(lease, source.indexed, view.id) if lease and view else None
-    window = window_bytes if reading.shuffle else None
-    input = Input(source, reading.transform, reading.on_error == "skip", seed, window, view, lease, selection)
-    return Dataset(Pipeline(source.name, view_id(source.content_id, *hashes), input, **extent), splitting)
+    branches = (
+        Branches(commits, functools.partial(_opened, finding, reading, window, hashes)) if commits else None
+    )
+    skip = reading.on_error == "skip"
+    input = Input(source, reading.transform, skip, reading.seed, window, view, lease, selection, branches)
+    return Pipeline(source.name, view_id(source.content_id, *hashes), input)
 
 
-def _found(finding: Finding, lease: Lease | None) -> Source:
+def _on_filesystem(finding: Finding) -> Finding:
+    """With `filesystem=`, paths are on that filesystem."""
+    source, manifest = finding.source, finding.manifest
+    if (filesystem := finding.options.get("filesystem")) is None:
+        return finding
+    locate = functools.partial(urls.normalize, filesystem=filesystem)
+    if isinstance(source, str) or not isinstance(source, Iterable):
+        source = locate(source)
+    else:
+        source = set(map(locate, source)) if isinstance(source, Set) else list(map(locate, source))
+    return finding._replace(
+        source=source, manifest=manifest if isinstance(manifest, bool | None) else locate(manifest)
+    )
+
+
+def _found(
+    finding: Finding, lease: Lease | None, commits: Mapping[str, str]
+) -> tuple[Source, Mapping[str, str]]:
     if finding.cache_bytes is not None and finding.cache_dir is None:
         raise ConfigurationError("cache_bytes= limits a cache. Pass cache_dir= too.")
-    locations = listing.expand(finding.source)
+    locations = cast(list[str], finding.source)  # expanded by now
     name = printable(_default_name(locations) if finding.name is None else str(finding.name))
     events.announce(name)
     reading, access = split_options(finding.options)
     client = Client(access, name)
     cache = None if finding.cache_dir is None else CacheAccess(finding.cache_dir, finding.cache_bytes)
-    source = Source(client, locations, finding.manifest, reading, cache, lease.manifest if lease else None)
+    pins, manifest = Pins(client, cache, commits), finding.manifest
+    if access.get("filesystem") is None:
+        locations = list(map(pins.pinned, locations))
+        manifest = pins.pinned(manifest) if isinstance(manifest, str) else manifest
+    source = Source(client, locations, manifest, reading, cache, lease.manifest if lease else None)
     if lease and source.manifest is None:
         raise NotFoundError(f"A lease needs the manifest that it was planned from, and {name!r} has none.")
     if source.manifest is not None and not source.manifest.samples:
         raise NotFoundError(f"{public_url(locations[0])} holds no samples.")
-    return source
+    return source, pins.commits
 
 
 def _default_name(locations: list[str]) -> str:
@@ -103,4 +145,6 @@ def _default_name(locations: list[str]) -> str:
         first = urls.parent(pattern[0])
     elif listing.has_shard_suffix(first) or len(locations) > 1:
         first = urls.parent(first)
+    if first.startswith("hf://"):  # an endless mix knows a source by name, with or without @COMMIT
+        first = hub_names.parse(first)._replace(revision=None).url
     return urls.base_name(first) or "data"

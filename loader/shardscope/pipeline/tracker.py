@@ -57,7 +57,7 @@ class Tracker:
         return checkpoints.to_document(pipeline, state)
 
     def load(self, document: Mapping[str, Any]) -> None:
-        self.resume_from(checkpoints.from_document(self.dataset.pipeline, document))
+        self.resume_from(checkpoints.from_document(self.dataset, document))
 
     def resume_from(self, saved: Checkpoint) -> None:
         state = self._resumed(saved)  # refuses now what could not be resumed later

@@ -30,6 +30,7 @@ class Checkpoint:
     states: tuple[PassState, ...]  # one rank's, or those of all in order
     fingerprints: Mapping[str, str]  # by source: a hash of a few of its bytes
     sources: Mapping[str, Any]  # of an endless mix, by name: a hash of its identity, and its weight
+    commits: Mapping[str, str]  # of the hub, by branch: where the data is listed on a resume
 
     def to_document(self) -> dict[str, Any]:
         first = min(self.states, key=lambda state: state.epoch)
@@ -37,7 +38,7 @@ class Checkpoint:
         fields |= {name: getattr(first, name) for name in _OF_VERSION_1}
         fields["history"] = [[vars(layout), batches] for layout, batches in first.history]  # type: ignore[assignment]
         optional = {name: getattr(first, name) for name in ("opened", "carried", "retired")}
-        optional |= {"fingerprints": self.fingerprints, "sources": self.sources}
+        optional |= {"fingerprints": self.fingerprints, "sources": self.sources, "commits": self.commits}
         if len(self.states) > 1:
             optional["ranks"] = [
                 {name: getattr(each, name) for name in _OF_EACH_RANK} for each in self.states
@@ -56,7 +57,7 @@ class Checkpoint:
             expect(
                 [each.rank for each in states] == [*range(states[0].layout.ranks)] or "ranks" not in fields
             )
-            optional = (dict(fields.get(name, {})) for name in ("fingerprints", "sources"))
+            optional = (dict(fields.get(name, {})) for name in ("fingerprints", "sources", "commits"))
             return cls(fields["version"], dict(fields["identity"]), states, *optional)
 
 

@@ -21,6 +21,7 @@ from shardscope.plan.lease import Lease
 from shardscope.plan.state import PassState
 from shardscope.plan.state_format import damage_named, in_range
 from shardscope.plan.view import View
+from shardscope.pytorch import commits
 from shardscope.sources import listing
 from shardscope.sources.discovery import ManifestChoice
 from shardscope.sources.source import DatasetOptions
@@ -74,6 +75,7 @@ class StreamingDataset(IterableDataset[Any]):
             Splitting(batch_size, uneven, rank, world_size),
             building.extent(batches_per_epoch, block_bytes, partitions),
         )
+        commits.compare(self._core)
         for method in ("__getitem__", "get_item"):
             if getattr(type(self), method, None) is not getattr(IterableDataset, method, None):
                 events.note_once(
@@ -168,6 +170,7 @@ class StreamingDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self._warn_of_wrapper()
+        commits.settle(self._core)
         fresh, restored, self._restored = self._fresh_state(), self._restored, None
         if restored and (restored.rank, restored.layout) != (fresh.rank, fresh.layout):
             raise ConfigurationError(
@@ -185,7 +188,7 @@ class StreamingDataset(IterableDataset[Any]):
         return checkpoints.to_document(self._core.pipeline, state, _ONE_WORKER)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        restored = checkpoints.from_document(self._core.pipeline, state, _ONE_WORKER).states[0]
+        restored = checkpoints.from_document(self._core, state, _ONE_WORKER).states[0]
         with damage_named():
             in_range(restored.cursors.get(BEYOND, 0))
             checkpoints.check_cursors(self._core.pipeline, restored, restored.rank or 0)

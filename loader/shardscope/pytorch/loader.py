@@ -15,6 +15,7 @@ from shardscope.pipeline.passes import Pass
 from shardscope.pipeline.receipts import receipt_of
 from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.receipt import Receipt
+from shardscope.pytorch import commits
 from shardscope.pytorch.ballot import StoreBallot, ballot_for
 from shardscope.pytorch.dataset import StreamingDataset, core_of, runs_as_it_is
 from shardscope.pytorch.running import Running, seeds_batches
@@ -80,6 +81,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 f"The dataset has batch_size={chosen} and the loader {self.batch_size}. "
                 "Give it to just the loader."
             )
+        if core:
+            commits.compare(core)
         self.process_group = process_group
         self._tracker: Tracker | None = None
         self._running, self._plain_passes = Running(), 0
@@ -95,6 +98,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return -(-self._tracker.dataset.length(size, self.drop_last) // size)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if isinstance(self.dataset, StreamingDataset):
+            commits.settle(core_of(self.dataset))
         if self._tracker is None:
             return self._plain_pass()
         tracker = self._tracked()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shardscope.errors import ConfigurationError
-from shardscope.pipeline import building
+from shardscope.pipeline import building, revisions
 from shardscope.pipeline.definition import BLOCK_BYTES
 from shardscope.pytorch.dataset import DerivedDataset, StreamingDataset, core_of
 
@@ -40,4 +40,7 @@ def mix(
         "partitions": partitions,
     }
     weighted = {core_of(each, "mix()"): weight for each, weight in datasets.items()}
-    return DerivedDataset(building.mixed(weighted, name, seed, until, given, block_bytes))
+    mixed = building.mixed(weighted, name, seed, until, given, block_bytes)
+    # A state has one commit for each branch, which may have moved between the building of two datasets.
+    mixed.pipeline = revisions.at(mixed.pipeline, revisions.commits_of(mixed.pipeline))
+    return DerivedDataset(mixed)

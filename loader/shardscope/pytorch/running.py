@@ -66,6 +66,7 @@ class Running:
         if (
             self._persistent
             and self._persistent.setup.workers == workers
+            and self._persistent.setup.pipeline is pipeline  # a loaded state may have moved it to its commit
             and self._persistent.close.still_active()
         ):
             return self._persistent
