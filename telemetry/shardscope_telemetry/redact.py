@@ -7,6 +7,7 @@ _WEB = ("http", "https")
 _URL_PARTS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.S)
 # In abfss://CONTAINER@ACCOUNT.dfs.core.windows.net, what looks like a login says which data is meant.
 _AZURE_CONTAINER = re.compile(r"(az|abfss?)://[a-z0-9${},.-]+@[a-z0-9.-]+(/|$|[^\w@:])")
+_PLAIN_PATH = "fsspec://"  # what follows is a path on the user's filesystem, and has no login
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 # An "@", and then what can hardly be anything but a server.
 _AT_SERVER = re.compile(r"@([\w.-]+\.[A-Za-z]{2,}|(\d+\.){3}\d+|localhost|([\w.-]+|\[[\w:]+\]):\d+)/")
@@ -64,7 +65,7 @@ def has_unescaped_password(url: str) -> bool:
 
 def _without_login(url: str) -> str:
     parts = _URL_PARTS.fullmatch(url)
-    if not parts or _AZURE_CONTAINER.match(url):
+    if not parts or _AZURE_CONTAINER.match(url) or url.startswith(_PLAIN_PATH):
         return url
     scheme, authority, rest = parts.groups()
     if has_unescaped_password(url):

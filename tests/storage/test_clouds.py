@@ -1,5 +1,7 @@
 """Faults, tokens and refusals on Google Cloud, Azure and the hub, held against what the fault store did."""
 
+import gc
+import json
 import pickle
 import random
 import sys
@@ -12,13 +14,21 @@ from shardscope import ConfigurationError, CredentialsError, Refresh, Retry
 from shardscope.storage import urls
 from shardscope.stream.client import Client
 from shardscope.testing import STORM, Faults
-from tests.support import wait_until
+from tests.support import run_python, wait_until
 from tests.support.shards import number_of, write_shards
 
 ROOTS = {"gs": "gs://bucket/", "az": "az://bucket/", "hf": "hf://datasets/org/name/"}
 QUICK = Retry(backoff_seconds=0.001, max_backoff_seconds=0.01)
 with_issuers = pytest.mark.parametrize("root", [ROOTS["gs"], ROOTS["az"]])
 everywhere = pytest.mark.parametrize("root", ROOTS.values())
+
+
+@pytest.fixture
+def alone():
+    """The refreshers of other tests' clients go on until they are collected, and would add to the totals."""
+    gc.collect()
+    yield
+    gc.collect()
 
 
 @everywhere
@@ -54,7 +64,7 @@ def test_the_watchdog_replaces_a_stalled_connection(clouds, root):
 
 
 @with_issuers
-def test_a_refused_token_is_replaced_and_never_shown(clouds, root):
+def test_a_refused_token_is_replaced_and_never_shown(alone, clouds, root):
     clouds.put(f"{root}a", b"data")
     clouds.set_faults(Faults(key_lifetime=600))
     client, before = Client({"retry": QUICK}), shardscope.stats()
@@ -73,7 +83,7 @@ def test_a_refused_token_is_replaced_and_never_shown(clouds, root):
 
 
 @with_issuers
-def test_reads_go_on_through_an_issuer_outage_that_is_counted(clouds, root):
+def test_reads_go_on_through_an_issuer_outage_that_is_counted(alone, clouds, root):
     clouds.put(f"{root}a", b"data")
     clouds.set_faults(healthy := Faults(key_lifetime=600))
     client = Client({"refresh": Refresh(fraction=0.3 / 600, retry_seconds=1)})
@@ -190,3 +200,19 @@ def test_a_malformed_url_says_how_to_write_it_and_shows_no_secret(url, said):
     with pytest.raises(ConfigurationError, match=said) as raised:
         shardscope.open(url, anonymous=True)
     assert "hunter2" not in str(raised.value)
+
+
+def test_on_googles_cloud_the_token_comes_from_the_metadata_server(store, serve):
+    def metadata(request):
+        path = request.path.partition("?")[0]
+        account = {"email": "job@example.test", "scopes": []}
+        reply = {"access_token": "of-the-machine", "expires_in": 3600} if path.endswith("/token") else account
+        kind = "text/plain" if path.endswith("project-id") else "application/json"
+        request.reply(200, json.dumps(reply).encode(), {"Metadata-Flavor": "Google", "Content-Type": kind})
+
+    store.put("gs://bucket/a", b"data")
+    # google-auth reads these as it is imported, hence the new process.
+    env = dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], serve(metadata).removeprefix("http://"))
+    env |= {"NO_GCE_CHECK": None, "API_ENDPOINT_OVERRIDE": store.endpoints["gs"]}
+    run_python("import shardscope; assert shardscope.open('gs://bucket/a').read() == b'data'", env=env)
+    assert [each.access_key for each in store.requests()] == ["of-the-machine"]

@@ -80,3 +80,11 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ConfigurationError, match=said):
             call()
+
+
+def test_an_at_sign_in_a_path_is_no_login(tmp_path):
+    sources = [f"{name}@work" for name in ("me", "you")]
+    for first, name in enumerate(sources):
+        write_shards(tmp_path / name, [1], first=first)
+    inside = fsspec.filesystem("dir", path=str(tmp_path), fs=LocalFileSystem())
+    assert list(shardscope.StreamingDataset(sources, transform=number_of, filesystem=inside)) == [0, 1]

@@ -14,6 +14,7 @@ from shardscope.storage import hub_names, urls
 from shardscope.stream.client import Client
 from shardscope.testing import Faults
 from tests.support import wait_until
+from tests.support.cli import run_cli
 from tests.support.shards import number_of, write_shards
 
 REPO = "hf://datasets/org/name"
@@ -146,3 +147,11 @@ def test_a_url_keeps_its_meaning_in_its_one_spelling(kind, revision, path):
         revision and revision.replace("%2F", "/"),
         path,
     )
+
+
+def test_doctor_tells_of_a_missing_token_and_of_a_gate(clouds):
+    write_shards(clouds, [1], folder=f"{REPO}/")
+    clouds.set_faults(Faults(private=True))
+    finished = run_cli("doctor", REPO)
+    assert finished.status == 1 and "Found no token" in finished.stdout and "is gated" in finished.stdout
+    assert "--anonymous" not in finished.stdout

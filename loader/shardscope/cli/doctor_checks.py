@@ -12,6 +12,7 @@ from typing import Literal
 
 from shardscope import errors
 from shardscope.credentials import Refresh, Refresher
+from shardscope.credentials.tokens import Token
 from shardscope.plan.manifest import MANIFEST_NAME
 from shardscope.sources import listing
 from shardscope.sources.detect import detect
@@ -76,6 +77,8 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
         yield _throughput(client, objects, ranged=ranges.status == "ok")
     except errors.ShardscopeError as error:
         fix = next((fix for kind, fix in _FIXES.items() if isinstance(error, kind)), "")
+        if isinstance(error, errors.CredentialsError) and urls.abilities(url).has_commits:
+            fix = ""  # the hub's errors say how to get access, and no flag would help
         yield Finding(check, "fail", str(error), fix)
         return
     if (spent := stats() - before).retries:
@@ -88,7 +91,10 @@ def examine(location: str, options: Options) -> Iterator[Finding]:
 def _credentials(refresher: Refresher | None) -> Finding:
     if refresher is None:
         return Finding("credentials", "ok", "None are used.")
-    expiry = refresher.current().expires_at
+    keys = refresher.current()
+    if isinstance(keys, Token) and not keys.secret:
+        return Finding("credentials", "ok", "Found no token. Public data needs none, but gets lower limits.")
+    expiry = keys.expires_at
     if expiry is None:
         return Finding("credentials", "ok", "Found keys, with no stated expiry.")
     left = expiry.timestamp() - time.time()

@@ -28,7 +28,7 @@ class GoogleChain:
             ) from None
         from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
 
-        # Until something has given a token, a silent metadata server means that this is not Google's cloud.
+        # Until something has given a token, a failing metadata server may only mean that there is none.
         is_searching = previous is None
 
         class OneTry(Request):
@@ -41,7 +41,7 @@ class GoogleChain:
                     if is_searching:
                         raise
                     raise ConnectionError(str(error)) from None
-                if kind_of_status(reply.status) == "unavailable":
+                if kind_of_status(reply.status) == "unavailable" and not is_searching:
                     raise ConnectionError(f"HTTP {reply.status}")
                 return reply
 

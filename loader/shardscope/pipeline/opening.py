@@ -145,6 +145,6 @@ def _default_name(locations: list[str]) -> str:
         first = urls.parent(pattern[0])
     elif listing.has_shard_suffix(first) or len(locations) > 1:
         first = urls.parent(first)
-    if first.startswith("hf://"):  # an endless mix knows a source by name, with or without @COMMIT
+    if urls.abilities(first).has_commits:  # an endless mix must know it with or without @COMMIT
         first = hub_names.parse(first)._replace(revision=None).url
     return urls.base_name(first) or "data"

@@ -9,7 +9,7 @@ from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.stages.mapping import Decode
 from shardscope.plan import stable
 from shardscope.sources.cached_listing import impatient
-from shardscope.storage import hub_names
+from shardscope.storage import hub_names, urls
 from shardscope.stream.client import Client
 from shardscope_telemetry.emit import events
 
@@ -22,7 +22,9 @@ class Pins:
         self._client, self._cache, self._wanted = client, cache, wanted
 
     def pinned(self, url: str) -> str:
-        if not url.startswith("hf://") or hub_names.is_commit((place := hub_names.parse(url)).revision):
+        if not urls.abilities(url).has_commits or hub_names.is_commit(
+            (place := hub_names.parse(url)).revision
+        ):
             return url
         branch = place._replace(revision=place.revision or "main").root
         if branch not in self.commits:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
 
 from shardscope.credentials import Credentials, Refresh, Refresher
+from shardscope.errors import ConfigurationError
+from shardscope_telemetry.redact import public_url
 
 Buffer = bytes | bytearray | memoryview
 Address = tuple[Any, ...]  # as `socket.connect` takes it
@@ -133,6 +135,7 @@ class Abilities:
     is_local: bool = False  # its URLs are paths that `os` understands
     can_cut_off: bool = True  # another thread can end a request that is under way
     has_queries: bool = False  # names are percent-encoded, and `?` starts a query
+    has_commits: bool = False  # its URLs are the hub's, which `hub_names` takes apart
     has_name_prefixes: bool = False  # a location may be the start of names, as in s3://bucket/shard-
 
 
@@ -185,16 +188,22 @@ class Store(ABC):
     ) -> tuple[list[ObjectInfo], str | None]:
         """Some of the objects whose URL starts with `prefix`, and the token for the next page."""
 
-    @abstractmethod
     def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
         """Store a whole object, or nothing."""
+        raise _read_only(url)
 
-    @abstractmethod
     def delete(self, url: str, attempt: Attempt) -> None:
         """Remove an object, if it is there."""
+        raise _read_only(url)
 
     def close_idle(self) -> None:  # noqa: B027 - a store may have no connections
         """Close the connections that nothing is using."""
+
+
+def _read_only(url: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"Cannot write to {public_url(url)}: it is read-only. Use a bucket or a folder."
+    )
 
 
 class EmptyBody:

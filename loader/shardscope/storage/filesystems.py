@@ -60,6 +60,8 @@ class FilesystemStore(Store):
 
     @classmethod
     def normalize(cls, url: str) -> str:
+        if url.startswith(PATH_SCHEME):
+            return url
         logins.check(url, "The URL")
         # Only with a login is what follows `://` sure to be a server, and not a file.
         return f"{url}/" if url.count("/") == 2 and "@" in url else url

@@ -7,7 +7,6 @@ from shardscope.storage import failures, logins
 from shardscope.storage.base import (
     Abilities,
     Attempt,
-    Buffer,
     ObjectInfo,
     Response,
     Store,
@@ -76,15 +75,5 @@ class HttpStore(Store):
             "or publish a manifest from `shardscope index` beside them."
         )
 
-    def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
-        raise _read_only(url)
-
-    def delete(self, url: str, attempt: Attempt) -> None:
-        raise _read_only(url)
-
     def close_idle(self) -> None:
         self._transport.close_idle()
-
-
-def _read_only(url: str) -> ConfigurationError:
-    return ConfigurationError(f"Cannot write to {public_url(url)} over HTTP. Use a bucket or a folder.")

@@ -19,7 +19,7 @@ from shardscope.credentials.tokens import bearer
 from shardscope.errors import ConfigurationError, CredentialsError, NotFoundError
 from shardscope.storage import failures, hub_names, redirects, rest
 from shardscope.storage.access import keys_on_trial
-from shardscope.storage.base import Abilities, Attempt, Buffer, ObjectInfo, Response, Store, StoreOptions
+from shardscope.storage.base import Abilities, Attempt, ObjectInfo, Response, Store, StoreOptions
 from shardscope.storage.bodies import etag, past_the_end, range_header, read_all, streamed
 from shardscope.storage.transport import Answer, Transport
 from shardscope_telemetry.process import pickling_for_child
@@ -45,7 +45,7 @@ class _NoSuchEntryError(NotFoundError):
 
 class HubStore(Store):
     schemes = ("hf",)
-    abilities = Abilities(lists=True, has_name_prefixes=True)
+    abilities = Abilities(lists=True, has_commits=True, has_name_prefixes=True)
     option_names = ("endpoint_url", "anonymous", "refresh")
     root_noun = "repository"
 
@@ -81,9 +81,9 @@ class HubStore(Store):
         if answer.status == 416:
             return past_the_end(answer, attempt, start)
         self._check(url, answer, attempt)
-        # A small file comes from the hub itself, and on a branch it may have changed since it was resolved.
-        is_from_hub = "X-Repo-Commit" in answer.headers
-        return streamed(answer, attempt, (is_from_hub and _version(answer.headers)) or target.version)
+        # If a resolve led nowhere else, then on a branch the file may have changed since.
+        may_differ = "/resolve/" in target.address and "X-Repo-Commit" in answer.headers
+        return streamed(answer, attempt, (may_differ and _version(answer.headers)) or target.version)
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         target = self._target(url, None, attempt)
@@ -123,12 +123,6 @@ class HubStore(Store):
             if not hub_names.is_commit(commit):
                 raise ValueError(commit)
             return commit
-
-    def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
-        raise _read_only(url)
-
-    def delete(self, url: str, attempt: Attempt) -> None:
-        raise _read_only(url)
 
     def close_idle(self) -> None:
         self._transport.close_idle()
@@ -258,9 +252,3 @@ def _message(answer: Answer) -> str:
 
 def _said(answer: Answer) -> str:
     return f"HTTP {answer.status}: {_message(answer)}".removesuffix(": ")
-
-
-def _read_only(url: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"Cannot write to {url}: hf:// is read-only. Write to a folder, and upload that."
-    )
