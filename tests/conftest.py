@@ -14,6 +14,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],  # shrinking can outlast the whole suite
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")

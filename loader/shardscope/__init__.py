@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardscope import audio, images, leases, objects, video
     from shardscope.cache import Cache
     from shardscope.credentials import Credentials, LightningConnection, Refresh
+    from shardscope.pipeline.origins import Origin
     from shardscope.plan.state_format import merge_states
     from shardscope.pytorch.dataset import StreamingDataset
     from shardscope.pytorch.loader import DataLoader
@@ -40,6 +41,7 @@ _LAZY = {
     "Credentials": "shardscope.credentials",
     "DataLoader": "shardscope.pytorch.loader",
     "LightningConnection": "shardscope.credentials",
+    "Origin": "shardscope.pipeline.origins",
     "ReadAhead": "shardscope.stream.settings",
     "Refresh": "shardscope.credentials",
     "Retry": "shardscope.stream.settings",
@@ -66,6 +68,7 @@ __all__ = [
     "LightningConnection",
     "NotFoundError",
     "ObjectChangedError",
+    "Origin",
     "ReadAhead",
     "Refresh",
     "Retry",

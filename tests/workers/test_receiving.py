@@ -57,6 +57,7 @@ def test_a_pass_left_open_takes_nothing_from_the_next_and_no_thread_stays(datase
     assert sorted(flat(batches_of(loader))) == list(range(20))
     left_open.close()
     assert sorted(flat(batches_of(loader))) == list(range(20))
+    del loader, left_open
     wait_until(lambda: inbox_threads() <= before)
 
 

@@ -19,6 +19,7 @@ from shardscope.plan.deal import Layout
 from shardscope.plan.state import OpenBlock, PassState
 from shardscope.plan.state_format import NEWEST, Checkpoint, damage_named, differences, expect
 
+_LAYOUTS_CHECKED = 4  # the latest of the history; each costs a plan
 _AGAIN = "Build the dataset as it was when the state was saved, or start without the state."
 _MERGE = "Save the state of every rank, and load shardscope.merge_states(states)."
 
@@ -110,6 +111,11 @@ def _fingerprints(pipeline: Pipeline) -> dict[str, str]:
 def _check_counts(pipeline: Pipeline, state: PassState) -> None:
     expect((state.rank is None) == pipeline.shares_state)
     if pipeline.shares_state:
+        for at, (layout, batches) in enumerate(
+            state.history[-_LAYOUTS_CHECKED:], max(len(state.history) - _LAYOUTS_CHECKED, 0)
+        ):
+            earlier = PassState(state.epoch, layout, history=state.history[:at])
+            expect(batches <= (layouts.steps(pipeline, earlier, 0) or 0) + bool(pipeline.partitions))
         expect(
             not state.cursors
             and state.batches <= (layouts.steps(pipeline, state, 0) or 0) + bool(pipeline.partitions)

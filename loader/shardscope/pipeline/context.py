@@ -12,7 +12,8 @@ from shardscope_telemetry.catalogue import Metric
 from shardscope_telemetry.emit import events
 from shardscope_telemetry.ledger import Tally
 
-SampleId = tuple[Any, ...]  # it starts with the sample's name and the URL of its shard
+# The sample's name and the URL of its shard; where those leave doubt, also its source's name and its place.
+SampleId = tuple[Any, ...]
 Item = tuple[Any, SampleId]  # a sample, or what stages have made of it
 
 NO_ITEM, ALL_ITEMS = -1, -2
@@ -65,6 +66,7 @@ class SharedInHand(InHand):
 class Context:
     memory: Memory
     seeding: bool  # whether the global generators are seeded before the user's code runs
+    several_inputs: bool = False
     in_hand: InHand = field(default_factory=InHand)
     # What has killed a worker too often, as `InHand.read` gave it, and how that worker died.
     fatal: dict[tuple[SampleId, bool], str] = field(default_factory=dict)

@@ -42,8 +42,9 @@ class Input:
     window_bytes: int | None  # None reads it in order
     view: View | None = None  # if it has a manifest
     lease: Lease | None = None
-    selection: Mapping[int, range | Indices] | None = None  # the lease's samples, by microshard
+    selection: Mapping[int, range | Indices] | None = None  # by microshard: a lease's samples, or a split's
     branches: Branches | None = None
+    splits: tuple[tuple[int, float, float], ...] = ()  # that chose the selection: each with its seed and span
 
     @functools.cached_property
     def sample_bytes(self) -> int:
@@ -53,6 +54,10 @@ class Input:
             return probe_record_bytes(self.source) + RECORD_OVERHEAD
         stored = manifest.table["length"].clip(manifest.table["plain"])
         return int(stored.sum()) // max(manifest.samples, 1) + RECORD_OVERHEAD
+
+    @functools.cached_property
+    def stored_bytes(self) -> int:
+        return sum(file.size or 0 for file in self.source.files)
 
     @functools.cached_property
     def urls(self) -> frozenset[str]:
@@ -148,6 +153,16 @@ class Pipeline:
         fixed = [stage.output_bytes for stage in self.stages if stage.output_bytes]
         return fixed[-1] if fixed else self.input_bytes
 
+    def summary(self) -> str:
+        """One line on what is read, and the stages that follow."""
+        if self.input:
+            read = self.input.source.summary() + ", some of its microshards" * bool(self.input.splits)
+        elif len(self.parts) == 1:
+            read = self.parts[0].summary() + ", repeated" * self.endless
+        else:
+            read = f"{'an endless' if self.endless else 'a'} mix of {len(self.parts)} datasets"
+        return " > ".join([read, *(stage.name for stage in self.stages)])
+
     def walk(self) -> Iterator["Pipeline"]:
         yield self
         for part in self.parts:
@@ -172,6 +187,8 @@ class Pipeline:
             identity |= {} if self.until == "forever" else {"weights": list(self.weights)}
         if self.input and self.input.lease:
             identity["lease"] = self.input.lease.id
+        if self.flat and any(input.splits for input in self.inputs):
+            identity["splits"] = [[list(split) for split in input.splits] for input in self.inputs]
         if recorded := self.stages[self.first_recorded_stage :]:
             identity |= {"stages": [stage.settings() for stage in recorded], "block_bytes": self.block_bytes}
         return identity | ({"partitions": self.partitions} if self.partitions else {})

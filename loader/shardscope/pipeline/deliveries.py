@@ -37,7 +37,7 @@ class Delivery(NamedTuple):
     skipped: int = 0
     repeats: int = 0
     share_read: float = 1.0
-    ids: Any = ()  # of its samples
+    ids: Any = ()  # of its samples; from a worker, still pickled
 
 
 def keeps_users_seeds(pipeline: Pipeline) -> bool:
@@ -56,7 +56,7 @@ def keeps_users_seeds(pipeline: Pipeline) -> bool:
 def context_for(pipeline: Pipeline, partitions: int, seeding: bool, in_hand: InHand | None = None) -> Context:
     budget = min(each.source.client.read_ahead.budget_bytes for each in pipeline.inputs)
     memory = Memory(budget, _window_bytes(pipeline) * partitions, len(pipeline.inputs) * partitions)
-    return Context(memory, seeding, in_hand or InHand())
+    return Context(memory, seeding, len(pipeline.inputs) > 1, in_hand or InHand())
 
 
 def _window_bytes(pipeline: Pipeline) -> int:

@@ -1,6 +1,7 @@
 """One pass of a loader over one epoch, on the trainer's side: how far it got, and why it ended."""
 
 import contextlib
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 from shardscope.pipeline import layouts
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery
+from shardscope.pipeline.origins import Origin, origins_of
 from shardscope.pipeline.rounds import Ballot, Rounds, count_dropped, warn_of_share
 from shardscope.plan.state import PassState
 from shardscope_telemetry import catalogue
@@ -28,7 +30,7 @@ class Pass:
         self.state = self.state_before = state  # after and before the latest batch
         self.steps = layouts.steps(pipeline, state, rank)
         self.samples = 0
-        self.ids: Any = ()  # of the latest batch
+        self._ids: tuple[Any, Any] = ((), ())  # of the latest batch, and of the one before
         self.expired = False  # its lease ran out
         self.lease = pipeline.input.lease if pipeline.input else None
 
@@ -38,6 +40,10 @@ class Pass:
     @property
     def outcome(self) -> str:
         return "completed" if self.delivered_all() else "expired" if self.expired else "stopped"
+
+    def origins(self, before_latest: bool) -> list[list[Origin]]:
+        ids = self._ids[before_latest]
+        return origins_of(self.pipeline, pickle.loads(ids) if isinstance(ids, bytes) else ids)
 
     def batches(self, run: Runner, seeding: bool, ballot: Ballot | None) -> Generator[Delivery, None, None]:
         """The state moves on as each is handed over, and not before."""
@@ -61,8 +67,15 @@ class Pass:
                     repeats += delivery.repeats
                     events.add(catalogue.SAMPLES_REPEATED, delivery.repeats, dataset=name, reason="uneven")
                 self.samples += delivery.samples
-                self.ids = delivery.ids
+                self._ids = (delivery.ids, self._ids[0]) if delivery.samples else self._ids
                 yield delivery
+        if len(pipeline.parts) > 1 and pipeline.until == "first" and not pipeline.endless:
+            events.note_once(
+                "info",
+                "An epoch of this mix ends when one dataset does, and the next need not go on where the "
+                'others stopped. To read each whole before any of it repeats, pass until="forever".',
+                dataset=name,
+            )
         if rounds:
             warn_of_share(name, "repeated", repeats, self.samples)
         if not (self.samples or start.started or self.expired):

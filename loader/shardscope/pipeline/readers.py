@@ -1,6 +1,10 @@
 """One partition's records, with a manifest and without."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
+
+import numpy as np
 
 from shardscope.errors import CorruptDataError
 from shardscope.pipeline.context import Context
@@ -11,6 +15,7 @@ from shardscope.pipeline.scan_feed import ScanOrder, scan_feed
 from shardscope.plan import stable
 from shardscope.plan.blend import Blend, whole_weights
 from shardscope.plan.epoch import EpochPlan, Segment
+from shardscope.plan.sequence import Window
 from shardscope.plan.state_format import in_range
 from shardscope_telemetry.emit import events
 
@@ -30,6 +35,9 @@ class Reader(Protocol):
 
     def take(self, count: int) -> tuple[list[int] | None, list[Any]]:
         """Which input each record is of, in a mix, and the records. Fewer than `count` only at the end."""
+
+    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+        """The microshard of each of an input's next records, and its index there, if those are known."""
 
     def close(self) -> None: ...
 
@@ -55,6 +63,8 @@ class IndexedReader:
                 pipeline.inputs, segment.stretches, segment.consumed(cursor), strict=True
             )
         ]
+        each = zip(segment.stretches, segment.consumed(cursor), strict=True)
+        self._places = [itertools.chain.from_iterable(map(_places_in, s.windows(taken))) for s, taken in each]
         self._mix = Mix(self._feeds, segment.blend.source_at, segment.start + self.cursor)
 
     @property
@@ -70,9 +80,23 @@ class IndexedReader:
         self.cursor += count
         return (None, self._feeds[0].take(count)) if len(self._feeds) == 1 else self._mix.take(count)
 
+    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+        return itertools.islice(self._places[input], count)
+
     def close(self) -> None:
         for feed in self._feeds:
             feed.close()
+
+
+def _places_in(window: Window) -> Iterator[tuple[int, int]]:
+    """Worked out from the plan, so that records need not carry them through the shuffle."""
+    pieces = window.pieces
+    numbers = np.repeat([piece.microshard for piece in pieces], [len(piece.indices) for piece in pieces])
+    indices = np.concatenate([np.fromiter(piece.indices, np.int32, len(piece.indices)) for piece in pieces])
+    order = (stable.permutation(window.size, *window.seed) if window.seed else np.arange(window.size))[
+        window.skip :
+    ]
+    return zip(numbers[order].data, indices[order].data, strict=True)
 
 
 def blend_of(pipeline: Pipeline, share: Share) -> Blend:
@@ -142,6 +166,9 @@ class ScanReader:
             self._say_if_empty(nothing_came=self._fresh and not records)
         self._fresh = False
         return sources, records
+
+    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+        return itertools.repeat(None, count)
 
     def close(self) -> None:
         for feed in self._feeds:

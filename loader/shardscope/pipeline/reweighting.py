@@ -1,7 +1,6 @@
 """Lets an endless mix resume with other weights or sources. Every source goes on where it was."""
 
 import dataclasses
-from collections import Counter
 from typing import Any
 
 from shardscope.errors import ConfigurationError
@@ -85,7 +84,7 @@ def _cut_short(pipeline: Pipeline, share: Share, cursor: Any, weights: dict[str,
             dataset=pipeline.name,
         )
     end, cursors = position + (block.delivered if one_for_one else block.drawn), dict(cursors)
-    for name, count in Counter(map(endless_blend(pipeline, share, weights), range(position, end))).items():
+    for name, count in endless_blend(pipeline, share, weights).counts(position, end).items():
         own_lap, own, passed = cursors.get(name) or (0, None, 0)
         cursors[name] = own_lap, own, passed + count
     return number, (lap, BlockCursor((end, cursors, None)), to_pass)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from shardscope.errors import ConfigurationError
@@ -39,7 +39,7 @@ class SamplePass:
     def state(self) -> PassState:
         return dataclasses.replace(self._start, cursors=dict(self._cursors), next_worker=self._turn)
 
-    def samples(self) -> Iterator[Any]:
+    def samples(self) -> Generator[Any, None, None]:
         pipeline, start, cursors = self._pipeline, self._start, self._cursors
         seeds = pipeline.has_stages or bool(pipeline.partitions)  # otherwise the loader's own seeds hold
         keeping = seeding.generators_kept if seeds and self._alone else contextlib.nullcontext

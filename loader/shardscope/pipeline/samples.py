@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardscope.errors import CorruptDataError
 from shardscope.formats.base import Damaged
+from shardscope.formats.numbered import NumberedFormat
 from shardscope.pipeline.calls import Caller, Skipped
 from shardscope.pipeline.context import Context, Item, SampleId
 from shardscope.pipeline.definition import Pipeline
@@ -15,6 +18,7 @@ from shardscope.pipeline.memory import Memory
 from shardscope.pipeline.readers import Reader
 from shardscope.pipeline.scan_feed import ScanOrder, scan_feed
 from shardscope.pipeline.stages.running import FIRST_SUSPICION, NEARLY_ALL, StageRunner
+from shardscope.pipeline.stages.subset import Subset
 from shardscope.plan import stable
 from shardscope.plan.sequence import Piece, Window
 from shardscope.sources.source import Source
@@ -23,6 +27,7 @@ from shardscope_telemetry.emit import stages
 
 _PROBES, _PROBE_SAMPLES = 8, 32
 _UNKNOWN: SampleId = ("", "")
+_OTHER_PART = Skipped("", "It belongs to another part of a split.")
 
 
 def runners_of(pipeline: Pipeline, context: Context) -> list[StageRunner]:
@@ -44,21 +49,23 @@ class SampleMaker:
     def __init__(self, pipeline: Pipeline, context: Context, staged: bool = False) -> None:
         own = dataclasses.replace(pipeline, stages=()) if staged else pipeline
         counted = not (staged and pipeline.input and pipeline.stages)
-        self.may_skip = any(each.skip for each in pipeline.inputs)
+        subsets = [stage for stage in pipeline.stages if isinstance(stage, Subset)]
+        self.may_skip = bool(subsets) or any(each.skip for each in pipeline.inputs)
         self._name = pipeline.name
-        self._makers = [_InputMaker(each, context, counted) for each in own.parts or (own,)]
+        self._makers = [_InputMaker(each, context, counted, subsets) for each in own.parts or (own,)]
         self._stages = runners_of(own, context) if own.parts else []
 
     def take(self, reader: Reader, count: int) -> list[Item]:
         sources, records = reader.take(count)
         if sources is None:
-            items = self._makers[0].make(records)
+            items = self._makers[0].make(records, reader, 0)
         else:
             by_source: dict[int, list[Any]] = {}
             for source, record in zip(sources, records, strict=True):
                 by_source.setdefault(source, []).append(record)
             made = {
-                source: iter(self._makers[source].make(by_source[source])) for source in sorted(by_source)
+                source: iter(self._makers[source].make(by_source[source], reader, source))
+                for source in sorted(by_source)
             }
             items = [next(made[source]) for source in sources]
         for stage in self._stages:
@@ -74,10 +81,14 @@ class SampleMaker:
 
 
 class _InputMaker:
-    def __init__(self, pipeline: Pipeline, context: Context, counted: bool) -> None:
+    def __init__(self, pipeline: Pipeline, context: Context, counted: bool, subsets: list[Subset]) -> None:
         assert pipeline.input
         self._input, self._name = pipeline.input, pipeline.name
         self._origin, self._decode = self._input.source.format.origin, self._input.source.format.decoder()
+        self._subsets, self._is_one_of_several = subsets, context.several_inputs
+        self._needs_places = bool(self._input.source.manifest) and not isinstance(
+            self._input.source.format, NumberedFormat
+        )
         skip = self._input.skip
         self._decoding = Caller(context, self._name, "cannot be decoded", lambda _: skip, CorruptDataError)
         self._transforming = Caller(context, self._name, "failed in the transform", lambda _: skip)
@@ -86,14 +97,24 @@ class _InputMaker:
         self._seen = self._skipped = 0
         self._suspicion_at = FIRST_SUSPICION
 
-    def make(self, records: list[Any]) -> list[Item]:
-        items = self._converted(records)
-        skipped = [value for value, _ in items if value.__class__ is Skipped] if self._input.skip else []
+    def make(self, records: list[Any], reader: Reader, input: int) -> list[Item]:
+        more: Iterable[SampleId] | None = None  # what an origin needs, besides the sample's name and shard
+        if self._needs_places:
+            more = zip(itertools.repeat(self._input.source.name), reader.places(input, len(records)))
+        elif self._is_one_of_several:
+            more = itertools.repeat((self._input.source.name, None))
+        items = self._converted(records, more)
+        skipped = (
+            [v for v, _ in items if v.__class__ is Skipped and v is not _OTHER_PART]
+            if self._input.skip
+            else []
+        )
         for each in skipped:
             each.report(self._name)
         if self._given:
             self._given.add(len(items) - len(skipped))
-        self._seen, self._skipped = self._seen + len(items), self._skipped + len(skipped)
+        others = sum(value is _OTHER_PART for value, _ in items) if self._subsets else 0
+        self._seen, self._skipped = self._seen + len(items) - others, self._skipped + len(skipped)
         if self._skipped >= self._suspicion_at:
             self._suspicion_at *= 2
             self.fail_if_nearly_all_bad()
@@ -103,8 +124,10 @@ class _InputMaker:
         if not self._skipped or self._skipped < NEARLY_ALL * self._seen:
             return
         # One worker may simply have drawn the one bad shard, so look at the dataset elsewhere too.
-        probed = self._converted(_records_from_all_over(self._input.source))
-        bad = [value for value, _ in probed if isinstance(value, Skipped)]
+        probed = [
+            v for v, _ in self._converted(_records_from_all_over(self._input.source)) if v is not _OTHER_PART
+        ]
+        bad = [value for value in probed if isinstance(value, Skipped)]
         if bad and len(bad) >= NEARLY_ALL * len(probed):
             raise CorruptDataError(
                 f'Nearly all samples of {self._name!r} are bad, which on_error="skip" will not hide: '
@@ -112,11 +135,21 @@ class _InputMaker:
                 f"dataset. For example: {bad[0].message}"
             )
 
-    def _converted(self, records: list[Any]) -> list[Item]:
+    def _converted(self, records: list[Any], more: Iterable[SampleId] | None = None) -> list[Item]:
+        ids: Iterable[SampleId] = map(self._origin, records)
         if Damaged in set(map(type, records)):
-            items = [self._item(record) for record in records]
-        else:
-            items = list(zip(records, map(self._origin, records), strict=True))
+            ids = [_UNKNOWN if isinstance(each, Damaged) else self._origin(each) for each in records]
+            records = [
+                self._decoding.refused(_UNKNOWN, each.error(each.message))
+                if isinstance(each, Damaged)
+                else each
+                for each in records
+            ]
+        items = list(zip(records, map(operator.add, ids, more) if more else ids, strict=True))
+        for subset in self._subsets:
+            items = [
+                (v if v.__class__ is Skipped or subset.holds(id) else _OTHER_PART, id) for v, id in items
+            ]
         items = self._transforming.without_fatal(items)
         if self._decode:
             items = self._decoded(self._decode, items)
@@ -128,11 +161,6 @@ class _InputMaker:
         for stage in self._stages:
             items = stage.apply(items)
         return items
-
-    def _item(self, record: Any) -> Item:
-        if isinstance(record, Damaged):
-            return self._decoding.refused(_UNKNOWN, record.error(record.message)), _UNKNOWN
-        return record, self._origin(record)
 
     def _decoded(self, decode: Callable[[Any], Any], items: list[Item]) -> list[Item]:
         """A shard with a sample that cannot be decoded may have been damaged on its way to the cache."""

@@ -1,7 +1,7 @@
 """Opens one partition of any pipeline as a stream of its outputs. A mix draws on its parts' streams."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardscope.errors import ConfigurationError
@@ -29,9 +29,12 @@ _SPARE_EMPTY_LAPS = 8  # a random filter may keep nothing of a tiny dataset now 
 
 def scope_of(pipeline: Pipeline, share: Share) -> int:
     """What random draws depend on, besides their place in the partition."""
-    seeds = [pipeline.seed, *(each.seed for each in pipeline.inputs if pipeline.flat)]
-    data = pipeline.view_id if pipeline.flat else None
-    return stable.number("draws", seeds, data, share.epoch, len(share.history), share.rank, share.worker)
+    # A source goes by its size, which its copies elsewhere share and the other sources of a mix do not.
+    inputs = pipeline.inputs if pipeline.flat else ()
+    sources = [(each.seed, each.stored_bytes) for each in inputs]
+    return stable.number(
+        "draws", pipeline.seed, sources, share.epoch, len(share.history), share.rank, share.worker
+    )
 
 
 def calls_user_code(pipeline: Pipeline) -> bool:
@@ -44,6 +47,30 @@ def run_size(pipeline: Pipeline) -> int:
 
 def wanted_at_once(pipeline: Pipeline) -> int:
     return max((stage.run_size for each in pipeline.walk() for stage in each.stages), default=1)
+
+
+def cut_of(pipeline: Pipeline) -> Cut | None:
+    """How its inputs are cut into blocks; None if nothing depends on that."""
+    if not (pipeline.stages or (pipeline.flat and calls_user_code(pipeline))):
+        return None
+    # The stages of a flat mix's sources see what is taken at a time, and no more.
+    run = max([run_size(pipeline), *(wanted_at_once(part) for part in pipeline.parts if pipeline.flat)])
+    if pipeline.first_recorded_stage < len(pipeline.stages):
+        return Cut(max(pipeline.block_bytes // pipeline.input_bytes, 1), run)
+    return Cut(max([run, *(stage.run_size for stage in pipeline.stages)]), run)
+
+
+def share_on_lap(share: Share, lap: int) -> Share:
+    """Each further lap reads the next partition's share, so that nobody keeps a small or empty one."""
+    if lap <= 0:
+        return share
+    layout = share.layout
+    rank, worker = divmod(
+        (share.rank * layout.workers + share.worker + lap) % (layout.ranks * layout.workers), layout.workers
+    )
+    return share._replace(
+        epoch=(share.epoch + 1) * _LAPS_AN_EPOCH + lap, rank=rank, worker=worker, history=()
+    )
 
 
 class Samples:
@@ -97,17 +124,6 @@ def open_stream(
     changes_count = first < len(runners)
     given = context.tally(catalogue.SAMPLES, dataset=pipeline.name) if pipeline.input and runners else None
 
-    @functools.cache
-    def cut() -> Cut | None:
-        if not (runners or (maker and calls_user_code(pipeline))):
-            return None
-        run = run_size(pipeline)
-        # The stages of a flat mix's sources see what is taken at a time, and no more.
-        at_once = max(run, *map(wanted_at_once, pipeline.parts)) if maker and pipeline.parts else run
-        if changes_count:
-            return Cut(max(pipeline.block_bytes // pipeline.input_bytes, 1), at_once)
-        return Cut(max(at_once, *(stage.run_size for stage in pipeline.stages), 1), at_once)
-
     def process(chunks: Chunks, place: int, was_full: Callable[[], bool]) -> Chunks:
         if maker and maker.may_skip:
             chunks = ([item for item in chunk if item[0].__class__ is not Skipped] for chunk in chunks)
@@ -123,7 +139,14 @@ def open_stream(
         if maker and not was_full():
             maker.fail_if_nearly_all_bad()
 
-    return Blocks(inputs, at, cut, process, not changes_count, last=carried is not None)
+    return Blocks(
+        inputs,
+        at,
+        functools.cache(lambda: cut_of(pipeline)),
+        process,
+        not changes_count,
+        last=carried is not None,
+    )
 
 
 def _reader(
@@ -140,7 +163,6 @@ def _reader(
 class Laps:
     """A partition's stream and then, if `endless`, further laps over the data.
 
-    Each further lap reads the next partition's share, so that a small or empty share is nobody's for ever.
     Laps below 0 are the `carried` blocks. The cursor is the lap, its stream's cursor, and outputs to skip.
     """
 
@@ -194,16 +216,10 @@ class Laps:
         return taken
 
     def _open(self) -> Stream:
-        share, layout = self._share, self._share.layout
-        if self.lap > 0:
-            partition = (share.rank * layout.workers + share.worker + self.lap) % (
-                layout.ranks * layout.workers
-            )
-            rank, worker = divmod(partition, layout.workers)
-            epoch = (share.epoch + 1) * _LAPS_AN_EPOCH + self.lap
-            share = share._replace(epoch=epoch, rank=rank, worker=worker, history=())
         carried = self._carried[self.lap] if self.lap < 0 else None
-        return open_stream(self._pipeline, share, self._cursor, self._context, carried)
+        return open_stream(
+            self._pipeline, share_on_lap(self._share, self.lap), self._cursor, self._context, carried
+        )
 
     def _next_lap(self) -> None:
         self.close()
@@ -252,13 +268,8 @@ class _FiniteMix:
             part.close()
 
 
-def endless_blend(pipeline: Pipeline, share: Share, weights: dict[str, float]) -> Callable[[int], str]:
-    """The name of the source that each position belongs to."""
-    names = sorted(name for name, weight in weights.items() if weight)
-    blend = EndlessBlend(
-        [weights[name] for name in names], pipeline.seed, share.epoch, share.rank, share.worker
-    )
-    return lambda position: names[blend.source_at(position)]
+def endless_blend(pipeline: Pipeline, share: Share, weights: Mapping[str, float]) -> EndlessBlend:
+    return EndlessBlend(weights, pipeline.seed, share.epoch, share.rank, share.worker)
 
 
 class _EndlessMix:
@@ -285,7 +296,7 @@ class _EndlessMix:
         )
         numbers = {name: number for number, name in enumerate(self._names)}
         self._mix = Mix(
-            self._parts, lambda at: numbers[(before if at < until else now)(at)], in_range(position)
+            self._parts, lambda at: numbers[(before if at < until else now).source_at(at)], in_range(position)
         )
 
     @property

@@ -1,14 +1,18 @@
 """Which pass a loader's state and receipt are of, and where its next pass starts."""
 
-from collections.abc import Callable, Mapping
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardscope.pipeline import checkpoints, layouts
+from shardscope.errors import ConfigurationError
+from shardscope.pipeline import checkpoints, layouts, seeking
 from shardscope.pipeline.dataset import Dataset
 from shardscope.pipeline.passes import Pass
 from shardscope.plan.state import PassState
-from shardscope.plan.state_format import Checkpoint
+from shardscope.plan.state_format import NEWEST, Checkpoint
 from shardscope_telemetry.emit import events
 
 
@@ -57,12 +61,47 @@ class Tracker:
         return checkpoints.to_document(pipeline, state)
 
     def load(self, document: Mapping[str, Any]) -> None:
-        self.resume_from(checkpoints.from_document(self.dataset, document))
+        self._resume_from(checkpoints.from_document(self.dataset, document))
 
-    def resume_from(self, saved: Checkpoint) -> None:
+    def _resume_from(self, saved: Checkpoint) -> None:
         state = self._resumed(saved)  # refuses now what could not be resumed later
         self.dataset.choose(state.epoch)
         self._mark = _Bookmark(saved, self.dataset.epoch_choices)
+
+    def seek(self, batches: int, run: Callable[[Pass], Generator[Any, None, None]]) -> None:
+        """The next pass starts after this many of the epoch's batches. `run` gives a pass's deliveries."""
+        pipeline, state, rank = self.dataset.pipeline, self.state(), self.dataset.placement()[0]
+        if seeking.batches_received(
+            pipeline, state
+        ) > batches or state.job_batches % state.layout.ranks * bool(pipeline.partitions):
+            state = PassState(state.epoch, state.layout, rank=state.rank)
+        ahead, steps = (
+            batches - seeking.batches_received(pipeline, state),
+            layouts.steps(pipeline, state, rank),
+        )
+        goal = state.batches + ahead
+        if seeking.is_counted(pipeline):
+            state = seeking.forward(
+                pipeline, state, rank, ahead if steps is None else min(ahead, steps - state.batches)
+            )
+        elif ahead:
+            events.note(
+                "warning",
+                "seek() must read and prepare the batches before its goal, since their counts are not known "
+                "ahead. Load a state from shortly before it to save time.",
+                dataset=pipeline.name,
+                batches=ahead,
+            )
+            passing = Pass(pipeline, state, rank)
+            with contextlib.closing(run(passing)) as deliveries:
+                collections.deque(itertools.islice(deliveries, ahead), maxlen=0)
+            state = passing.state
+        if state.batches < goal:
+            last = seeking.batches_received(pipeline, state)
+            raise ConfigurationError(
+                f"seek({batches}) is beyond the end of this epoch, which has {last} batches."
+            )
+        self._resume_from(Checkpoint(NEWEST, {}, (state,), {}, {}))
 
     def begin(self) -> Pass:
         """The next pass. A loaded state is not used up until `follow` is called with that pass."""

@@ -1,12 +1,13 @@
 """Which source of a mix each position belongs to."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from shardscope.plan import stable
 
-_SCALE = 10**12
+_SCALE = 10**9
 
 
 class Blend:
@@ -40,21 +41,34 @@ class Blend:
 class EndlessBlend:
     """A blend by weight that halves its sources again and again, so that a thousand cost little."""
 
-    def __init__(self, weights: Sequence[float], *seed: object) -> None:
+    def __init__(self, weights: Mapping[str, float], *seed: object) -> None:
         # Rounded, so that 70:25:5 and 0.7:0.25:0.05 are the same.
-        shares = [round(float(f"{weight / sum(weights):.12g}") * _SCALE) for weight in weights]
-        self._root = _halved([(source, max(share, 1)) for source, share in enumerate(shares)], seed)
+        total, names = math.fsum(weights.values()), sorted(name for name in weights if weights[name])
+        self._root = _halved([(name, max(round(weights[name] / total * _SCALE), 1)) for name in names], seed)
 
-    def source_at(self, position: int) -> int:
+    def source_at(self, position: int) -> str:
         node = self._root
-        while not isinstance(node, int):
+        while not isinstance(node, str):
             count, among, phase, left, right = node
             earlier, leftover = divmod(position * count + phase, among)
             node, position = (left, earlier) if leftover + count >= among else (right, position - earlier)
         return node
 
+    def counts(self, start: int, end: int) -> dict[str, int]:
+        """How many of these positions belong to each source."""
+        counts, pending = {}, [(self._root, start, end)]
+        while pending:
+            node, start, end = pending.pop()
+            if isinstance(node, str):
+                counts[node] = end - start
+                continue
+            count, among, phase, left, right = node
+            low, high = ((position * count + phase) // among for position in (start, end))
+            pending += [(left, low, high), (right, start - low, end - high)]
+        return counts
 
-def _halved(shares: list[tuple[int, int]], seed: tuple[object, ...]) -> Any:
+
+def _halved(shares: list[tuple[str, int]], seed: tuple[object, ...]) -> Any:
     """A source, or else the left half's share, that of both halves, a phase, and the halves."""
     if len(shares) == 1:
         return shares[0][0]

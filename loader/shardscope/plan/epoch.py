@@ -56,8 +56,6 @@ class EpochPlan:
         for earlier, taken in history:
             deal = Deal(earlier, self._blend.total, quota)
             if isinstance(taken, int):
-                if taken > deal.batches(0):
-                    raise ValueError(f"the epoch never had {taken} batches")
                 if quota is not None:
                     quota = max(quota - int(deal.taken(taken, with_padding=True).sum()), 0)
                 taken = tuple(deal.taken(taken).tolist())

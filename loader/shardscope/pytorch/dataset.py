@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.integrations import accelerate
-from shardscope.pipeline import building, checkpoints, opening
+from shardscope.pipeline import building, checkpoints, opening, origins, subsets
 from shardscope.pipeline.dataset import Dataset, Splitting
 from shardscope.pipeline.definition import BLOCK_BYTES
 from shardscope.pipeline.sample_pass import BEYOND, SamplePass
@@ -22,6 +22,7 @@ from shardscope.plan.state import PassState
 from shardscope.plan.state_format import damage_named, in_range
 from shardscope.plan.view import View
 from shardscope.pytorch import commits
+from shardscope.pytorch.exiting import closed_at_exit
 from shardscope.sources import listing
 from shardscope.sources.discovery import ManifestChoice
 from shardscope.sources.source import DatasetOptions
@@ -164,6 +165,20 @@ class StreamingDataset(IterableDataset[Any]):
         """The data again and again, with no end."""
         return DerivedDataset(building.repeated(core_of(self, "repeat()")))
 
+    def split(
+        self, shares: Mapping[str, float], seed: int = 0, by: str = "sample"
+    ) -> dict[str, "StreamingDataset"]:
+        """Fixed, disjoint parts, such as `{"train": 0.99, "validation": 0.01}`. `by` may be "microshard"."""
+        core = core_of(self, "split()")
+        parts = subsets.split(core.pipeline, shares, seed, by)
+        return {
+            name: DerivedDataset(Dataset(part, core.splitting, core.epoch)) for name, part in parts.items()
+        }
+
+    def get(self, where: int | str | Sequence[Any], shard: str | None = None) -> Any:
+        """The sample of a position in stored order, a key or an origin, before transform and stages."""
+        return origins.get(self._core.pipeline, where, shard)
+
     def __len__(self) -> int:
         """This rank's samples in an epoch."""
         return self._core.length(self._core.splitting.batch_size)
@@ -180,7 +195,7 @@ class StreamingDataset(IterableDataset[Any]):
         info, core = get_worker_info(), self._core
         worker = (info.id, info.num_workers) if info else None
         self._pass = SamplePass(core.pipeline, restored or fresh, worker, core.splitting.batch_size)
-        return self._pass.samples()
+        return closed_at_exit(self._pass.samples())
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's place, for torchdata's StatefulDataLoader. Ours has a `state_dict` of its own."""
@@ -200,7 +215,8 @@ class StreamingDataset(IterableDataset[Any]):
         return {**vars(self), "_pass": None}
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}>"
+        kind = "StreamingDataset" if isinstance(self, DerivedDataset) else type(self).__name__
+        return f"<{kind} {self.name!r}: {self._core.pipeline.summary()}>"
 
     def _named(self, function: object, name: str | None, kind: str) -> str:
         return building.stage_name(function, name, kind, self._core)

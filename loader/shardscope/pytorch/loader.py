@@ -8,9 +8,12 @@ from typing import Any
 
 import torch.utils.data
 
+from shardscope import checks
 from shardscope.errors import ConfigurationError, ShardscopeError
 from shardscope.integrations import accelerate, lightning
 from shardscope.pipeline import layouts
+from shardscope.pipeline.deliveries import Delivery
+from shardscope.pipeline.origins import Origin
 from shardscope.pipeline.passes import Pass
 from shardscope.pipeline.receipts import receipt_of
 from shardscope.pipeline.tracker import Tracker
@@ -18,6 +21,7 @@ from shardscope.plan.receipt import Receipt
 from shardscope.pytorch import commits
 from shardscope.pytorch.ballot import StoreBallot, ballot_for
 from shardscope.pytorch.dataset import StreamingDataset, core_of, runs_as_it_is
+from shardscope.pytorch.exiting import closed_at_exit
 from shardscope.pytorch.running import Running, seeds_batches
 from shardscope_telemetry.emit import trainer, watched
 
@@ -108,7 +112,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             tracker.dataset.choose(epoch)
         begun = tracker.begin()
         self._ballot(begun)  # refuses now if the ranks have no way to agree
-        return _Batches(self._pass(tracker, begun))
+        return _Batches(closed_at_exit(self._pass(tracker, begun)))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded state is kept if it is of this epoch."""
@@ -130,6 +134,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass yields what was left of the state's epoch."""
         self._tracked().load(state)
+
+    def seek(self, batches: int) -> None:
+        """The next pass goes on as if this rank had received this many in this epoch. All ranks call it."""
+        self._refuse_timing_order()
+        self._tracked().seek(checks.whole_number("batches", batches), self._deliveries)
+
+    def origins(self) -> list[list[Origin]]:
+        """For each row of the latest batch, the samples that it was made of."""
+        if (latest := self._tracked().latest) is None or not latest.samples:
+            raise ConfigurationError("origins() tells of the latest batch, and this pass has given none yet.")
+        return latest.origins(before_latest=self._tracked().holds_a_batch())
 
     def receipt(self) -> Receipt:
         """What the trainer has received in the latest pass, whether or not that has ended."""
@@ -212,11 +227,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def _placed(self, batches: Iterator[Any], is_last: Callable[[], bool]) -> Iterator[Any]:
         return self._accelerated.batches(batches, is_last) if self._accelerated else batches
 
+    def _deliveries(self, running: Pass) -> Generator[Delivery, None, None]:
+        run, ballot = (
+            functools.partial(self._running.deliveries, self, running.pipeline),
+            self._ballot(running),
+        )
+        with ballot.attended() if ballot else contextlib.nullcontext():
+            yield from running.batches(run, seeds_batches(self, running.pipeline), ballot)
+
     def _batches(self, tracker: Tracker, running: Pass) -> Iterator[Any]:
-        epoch_choices, ballot = tracker.dataset.epoch_choices, self._ballot(running)
-        run = functools.partial(self._running.deliveries, self, running.pipeline)
-        deliveries = running.batches(run, seeds_batches(self, running.pipeline), ballot)
-        with ballot.attended() if ballot else contextlib.nullcontext(), contextlib.closing(deliveries):
+        epoch_choices = tracker.dataset.epoch_choices
+        with contextlib.closing(self._deliveries(running)) as deliveries:
             for delivery in deliveries:
                 if not tracker.resuming:  # a state that is loaded inside the loop is for the next pass
                     tracker.follow(running)

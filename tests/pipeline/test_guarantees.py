@@ -1,0 +1,265 @@
+"""Over random pipelines, sizes and layouts: every output once, and an exact resume at every step."""
+
+import json
+import random
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import shardscope
+from shardscope import ConfigurationError, StreamingDataset, merge_states, mix
+from tests.pipeline.support import flat, interleaved, loader_of, stored, take, with_states, write_numbers
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
+
+COUNTS = {"a": [23, 1, 0, 40, 17, 9], "b": [11, 12, 8, 9]}
+NUMBERS = {"a": range(90), "b": range(1000, 1040)}
+
+
+def draw():
+    return random.randrange(1 << 30) ^ int(np.random.randint(1 << 30)) ^ int(torch.randint(1 << 30, ()))
+
+
+# Each stage, and what it makes of a list of numbers. Items are a number and what was drawn for it.
+STAGES = {
+    "map": (lambda d: d.map(lambda s: (s[0], s[1] ^ draw())), lambda ns: ns),
+    "map_batches": (
+        lambda d: d.map_batches(lambda ss: [(s[0], s[1] ^ draw()) for s in ss], 7),
+        lambda ns: ns,
+    ),
+    "filter": (lambda d: d.filter(lambda s: s[0] % 3), lambda ns: [n for n in ns if n % 3]),
+    "sparse": (lambda d: d.filter(lambda s: s[0] % 29 == 1), lambda ns: [n for n in ns if n % 29 == 1]),
+    "flat_map": (
+        lambda d: d.flat_map(lambda s: ((s[0] + 10_000 * k, draw()) for k in range(s[0] % 4))),
+        lambda ns: [n + 10_000 * k for n in ns for k in range(n % 4)],
+    ),
+}
+any_stages = st.lists(st.sampled_from(sorted(STAGES)), max_size=3)
+counting_stages = any_stages.filter(lambda names: {"filter", "sparse", "flat_map"} & set(names))
+settings = st.fixed_dictionaries(
+    {"shuffle": st.booleans(), "shuffle_bytes": st.sampled_from([2000, 10**6]), "seed": st.integers(0, 2)}
+)
+block_bytes = st.sampled_from([1, 1500, 5000, 10**6])
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("numbers")
+    return {name: write_numbers(root / name, COUNTS[name], NUMBERS[name][0]) for name in COUNTS}
+
+
+def staged(dataset, names):
+    for name in names:
+        dataset = STAGES[name][0](dataset)
+    return dataset
+
+
+def expected(numbers, names):
+    for name in names:
+        numbers = STAGES[name][1](numbers)
+    return sorted(numbers)
+
+
+def source(folder, names=(), **options):
+    return staged(StreamingDataset(folder, transform=lambda n: (n, draw()), **options), names)
+
+
+def numbers_in(batches):
+    return sorted(number for number, _ in flat(batches))
+
+
+@hypothesis.settings(max_examples=40)
+@hypothesis.given(any_stages, settings, block_bytes, st.booleans(), st.integers(1, 3), st.integers(1, 9))
+def test_every_output_comes_once_and_every_step_resumes(data, names, options, block, indexed, ranks, size):
+    options |= {"block_bytes": block, "manifest": None if indexed else False, "uneven": "keep"}
+    seen = []
+    for rank in range(ranks):
+        dataset = source(data["a"], names, rank=rank, world_size=ranks, **options)
+        batches, states = with_states(loader_of(dataset, size))
+        seen += batches
+        for step in range(rank, len(states), max(len(states) // 4, 1)):
+            assert list(loader_of(dataset, size, state=states[step])) == batches[step:]
+    assert numbers_in(seen) == expected(NUMBERS["a"], names)
+
+
+@hypothesis.settings(max_examples=30)
+@hypothesis.given(
+    counting_stages,
+    settings,
+    block_bytes,
+    st.booleans(),
+    st.lists(
+        st.tuples(st.integers(1, 4), st.sampled_from([0, 0, 0, 2]), st.integers(1, 5), st.integers(0, 4)),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_merged_states_resume_on_any_layout_with_each_output_once(
+    data, names, options, block, mixed, layouts
+):
+    def dataset(**place):
+        if not mixed:
+            return source(data["a"], names, block_bytes=block, uneven="keep", **options, **place)
+        parts = {source(data[name], **options, **place): len(NUMBERS[name]) for name in data}
+        return staged(mix(parts, block_bytes=block, uneven="keep"), names)
+
+    seen, state = [], None
+    for ranks, workers, size, steps in [*layouts, (2, 0, 4, None)]:
+        loaders = [loader_of(dataset(rank=r, world_size=ranks), size, workers, state) for r in range(ranks)]
+        if loaders[0].dataset.epoch == 1 == min(each.dataset.epoch for each in loaders):
+            break
+        seen += flat(take(each, steps) for each in loaders if each.dataset.epoch == 0)
+        state = merge_states([stored(each) for each in reversed(loaders)])
+    assert numbers_in(seen) == expected([*NUMBERS["a"], *(NUMBERS["b"] if mixed else ())], names)
+
+
+@hypothesis.settings(max_examples=30)
+@hypothesis.given(
+    any_stages, any_stages, settings, block_bytes, st.booleans(), st.sampled_from(["first", "all", "forever"])
+)
+def test_a_mix_of_staged_sources_resumes_at_every_step(data, inner, outer, options, block, indexed, until):
+    hypothesis.assume(expected(expected(NUMBERS["a"], inner), outer))
+    options |= {"block_bytes": block, "manifest": None if indexed else False}
+    parts = {source(data["a"], inner, **options): 2, source(data["b"], **options): 1}
+    dataset = staged(mix(parts, until=until, block_bytes=min(block, 5000)), outer)
+    batches, states = with_states(loader_of(dataset, 5), 40)
+    if until == "first":
+        assert len(set(numbers_in(batches))) == len(numbers_in(batches)) or "flat_map" in inner + outer
+    for step in range(0, len(states), 7):
+        assert take(loader_of(dataset, 5, state=states[step]), len(batches) - step) == batches[step:]
+
+
+@hypothesis.settings(max_examples=20)
+@hypothesis.given(any_stages, settings, st.booleans(), st.booleans(), st.integers(0, 9))
+def test_fixed_partitions_give_the_same_batches_on_any_cluster(data, names, options, indexed, endless, stop):
+    hypothesis.assume("sparse" not in names)
+    counted = indexed and not {"filter", "flat_map"} & set(names)
+    endless |= not counted  # a finite one of unknown length needs a process group, which test_agreement has
+
+    def job(ranks, steps, state=None, workers=0):
+        place = {"world_size": ranks, "manifest": None if indexed else False, "block_bytes": 3000}
+        datasets = [source(data["b"], names, rank=r, partitions=4, **place, **options) for r in range(ranks)]
+        loaders = [loader_of(each.repeat() if endless else each, 2, workers, state) for each in datasets]
+        return interleaved([take(each, steps) for each in loaders]), merge_states(map(stored, loaders))
+
+    whole, _ = job(1, 20)
+    assert len(whole) == 20
+    assert job(4, 5)[0] == job(2, 10, workers=2 * (stop == 0))[0] == whole
+    first, state = job(1, stop)
+    second, state = job(2, 3, state)
+    third, _ = job(4, 1, state)
+    assert first + second + third == whole[: stop + 10]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("names", [["map"], ["map_batches"], ["filter", "map_batches", "flat_map"]], ids=str)
+def test_other_loaders_give_the_same_and_torchdatas_resumes(data, names, indexed):
+    def dataset():
+        options = {"shuffle": True, "block_bytes": 3000, "manifest": None if indexed else False}
+        return source(data["a"], names, batch_size=4, **options)
+
+    def stateful(workers):
+        return StatefulDataLoader(dataset(), batch_size=4, num_workers=workers, collate_fn=list)
+
+    for workers in (0, 2):
+        ours, first, second = list(loader_of(dataset(), 4, workers)), stateful(workers), stateful(workers)
+        head = take(first, 5)
+        second.load_state_dict(first.state_dict())
+        assert head + list(second) == ours
+
+
+def test_a_filter_that_keeps_one_in_a_hundred_loses_and_repeats_nothing(tmp_path):
+    dataset = StreamingDataset(
+        write_numbers(tmp_path, [500] * 4, indexed=False), shuffle=True, block_bytes=9000
+    )
+    before = shardscope.stats()
+    assert sorted(flat(loader_of(dataset.filter(lambda n: n % 100 == 7), 3, 3))) == list(range(7, 2000, 100))
+    seen = shardscope.stats() - before
+    assert (seen.samples, seen.samples_filtered) == (20, 1980)
+
+
+@pytest.mark.parametrize("uneven", ["drop", "pad"])
+def test_partitions_that_run_dry_are_cut_or_padded_and_counted(tmp_path, logged, uneven):
+    folder, before = write_numbers(tmp_path / uneven, [120]), shardscope.stats()
+    dataset = StreamingDataset(folder, uneven=uneven).filter(lambda n: n < 40 + 10 or n >= 80)
+    batches, states = with_states(loader_of(dataset, 5, 3))
+    seen, kept = shardscope.stats() - before, {*range(50), *range(80, 120)}
+    if uneven == "drop":
+        assert sorted(flat(batches)) == [*range(10), *range(40, 50), *range(80, 90)]
+        assert (seen.samples_skipped, seen.samples_repeated) == (60, 0)
+    else:
+        assert (len(batches), set(flat(batches))) == (3 * 8, kept)
+        assert (seen.samples_skipped, seen.samples_repeated) == (0, 30)
+    logged("over 1% of this rank's outputs")
+    for step in (4, len(batches) - 1, len(batches)):
+        assert list(loader_of(dataset, 5, 3, states[step])) == batches[step:]
+
+
+@pytest.mark.parametrize("steps", [4, 30])
+@pytest.mark.parametrize("manifest", [None, False])
+def test_batches_per_epoch_cuts_or_repeats_with_no_process_group(data, steps, manifest):
+    for rank in range(2):
+        dataset = source(
+            data["a"],
+            ["filter"],
+            batches_per_epoch=steps,
+            manifest=manifest,
+            rank=rank,
+            world_size=2,
+            batch_size=3,
+        )
+        loader = loader_of(dataset, 3, 2)
+        batches, states = with_states(loader)
+        assert [*map(len, batches)] == [3] * len(loader) == [3] * steps
+        assert list(loader_of(dataset, 3, 2, states[3])) == batches[3:]
+        dataset.set_epoch(0)
+        assert list(torch.utils.data.DataLoader(dataset, 3, num_workers=2, collate_fn=list)) == batches
+
+
+def test_ranks_that_must_agree_are_refused_without_a_way_to(data):
+    dataset = source(data["a"], ["filter"], rank=0, world_size=2)
+    with pytest.raises(ConfigurationError, match=r'init_process_group.*batches_per_epoch=.*uneven="keep"'):
+        iter(loader_of(dataset))
+    with pytest.raises(ConfigurationError, match=r"only shardscope\.DataLoader"):
+        iter(dataset)
+    with pytest.raises(TypeError, match="no length"):
+        len(dataset)
+    assert len(source(data["a"], ["map", "map_batches"], rank=0, world_size=2)) == 45
+
+
+def test_a_state_is_small_and_is_refused_on_another_rank_or_other_stages(data, logged):
+    def dataset(names, rank=0, **options):
+        options |= {"uneven": "keep", "name": "lonely", "shuffle": True}
+        return source(data["a"], names, rank=rank, world_size=2, **options)
+
+    loader = loader_of(dataset(["filter"]))
+    take(loader, 2)
+    state = stored(loader)
+    assert logged("saving it on rank 0 alone") == 1
+    assert len(json.dumps(state["cursors"])) < 100
+    loader_of(dataset(["map", "filter"]), state=state)
+    for other, message in [
+        (dataset(["filter"], rank=1), "rank was 0 and is now 1.*merge_states"),
+        (dataset(["filter", "map"]), "stages was"),
+        (dataset([]), "stages was"),
+        (dataset(["filter"], block_bytes=999), "block_bytes was"),
+    ]:
+        with pytest.raises(ConfigurationError, match=message):
+            loader_of(other, state=state)
+    with pytest.raises(ConfigurationError, match="no state of rank 1"):
+        merge_states([state, state])
+
+
+def test_stages_that_keep_the_count_keep_the_order_and_the_state(data):
+    for manifest in (None, False):
+        plain = StreamingDataset(data["a"], shuffle=True, manifest=manifest)
+        mapped = plain.map(int).map_batches(list, 7)
+        (batches, states), (same, others) = with_states(loader_of(plain)), with_states(loader_of(mapped))
+        assert (same, others[4]["version"]) == (batches, 1)
+        assert (
+            list(loader_of(mapped, state=states[4])) == list(loader_of(plain, state=others[4])) == batches[4:]
+        )
