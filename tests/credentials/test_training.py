@@ -69,7 +69,7 @@ def test_an_issuer_outage_inside_the_grace_period_costs_no_sample_and_no_pause(s
 
 def test_32_workers_all_start_against_an_issuer_that_fails_above_4_calls_at_once(store):
     keys = fill(store, 32)
-    store.set_faults(Faults(key_lifetime=600, issuer_latency=0.3, issuer_max_concurrent=4))
+    store.set_faults(Faults(key_lifetime=600, issuer_latency=1.0, issuer_max_concurrent=4))
     loader = loader_for(store, 32)
     next(iter(shardscope.DataLoader(loader.dataset)))
     store.revoke_keys()  # or the workers would simply use the keys that they inherit

@@ -117,9 +117,12 @@ def test_packing_before_the_mix_makes_weights_shares_of_tokens(tmp_path):
     assert tokens == {2: 96, 40: 96}
 
 
-def test_an_endless_dataset_that_gives_nothing_is_an_error_and_not_a_hang(blend):
+def test_an_endless_dataset_that_gives_nothing_says_so(tmp_path, logged):
     with pytest.raises(ConfigurationError, match="gives nothing"):
-        next(iter(mix({blend({"a": 1}, name="inner").filter(lambda n: False): 1}, until="forever")))
+        next(iter(StreamingDataset(write_numbers(tmp_path / "few", [9])).filter(lambda n: False).repeat()))
+    many = StreamingDataset(write_numbers(tmp_path / "many", [11_000], indexed=False))
+    next(iter(many.repeat().filter(lambda n: n > 10_900)))
+    logged("has kept none of its first 10,000 samples")
 
 
 def test_a_source_with_fewer_samples_than_partitions_still_has_its_share(tmp_path):

@@ -1,5 +1,6 @@
 """Over random pipelines, sizes and layouts: every output once, and an exact resume at every step."""
 
+import itertools
 import json
 import random
 
@@ -152,7 +153,10 @@ def test_fixed_partitions_give_the_same_batches_on_any_cluster(data, names, opti
     first, state = job(1, stop)
     second, state = job(2, 3, state)
     third, _ = job(4, 1, state)
-    assert first + second + third == whole[: stop + 10]
+    # Each step has the same batches. Unless it starts at a multiple of the ranks, they start with another.
+    steps = [first, second[:2], second[2:4], second[4:], third]
+    ends = [0, stop, stop + 2, stop + 4, stop + 6, stop + 10]
+    assert [*map(sorted, steps)] == [sorted(whole[start:end]) for start, end in itertools.pairwise(ends)]
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -167,9 +171,9 @@ def test_other_loaders_give_the_same_and_torchdatas_resumes(data, names, indexed
 
     for workers in (0, 2):
         ours, first, second = list(loader_of(dataset(), 4, workers)), stateful(workers), stateful(workers)
-        head = take(first, 5)
+        head = take(batches := iter(first), 5)
         second.load_state_dict(first.state_dict())
-        assert head + list(second) == ours
+        assert head + list(second) == ours == head + list(batches)
 
 
 def test_a_filter_that_keeps_one_in_a_hundred_loses_and_repeats_nothing(tmp_path):

@@ -98,8 +98,9 @@ def test_torchdatas_stateful_loader_resumes_exactly(folder, workers, batch_size)
 
     expected, seen, loader = batches_of(make()), [], make()
     for count in (3, 5, 1):
-        seen += batches_of(itertools.islice(loader, count))
+        seen += batches_of(itertools.islice(batches := iter(loader), count))
         loader = restored(make(), loader.state_dict())
+        list(batches)  # left to the garbage collector, each of torchdata's workers takes 5 s to stop
     assert seen + batches_of(loader) == expected
     assert batches_of(loader) == expected
 

@@ -7,6 +7,7 @@ from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
 from shardscope.errors import ConfigurationError, NotFoundError, UnavailableError
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.stages.mapping import Decode
+from shardscope.pipeline.subsets import some_microshards
 from shardscope.plan import stable
 from shardscope.sources.cached_listing import impatient
 from shardscope.storage import hub_names, urls
@@ -74,9 +75,10 @@ def at(pipeline: Pipeline, commits: Mapping[str, str]) -> Pipeline:
     if input := pipeline.input:
         fresh = branches[0].reopen({**branches[0].commits, **commits})
         found = {name: getattr(fresh.input, name) for name in ("source", "view", "selection", "branches")}
-        moved = dataclasses.replace(
-            pipeline, view_id=fresh.view_id, input=dataclasses.replace(input, **found)
-        )
+        refound = dataclasses.replace(input, splits=(), **found)
+        for seed, low, high in input.splits:
+            refound = some_microshards(refound, pipeline.name, seed, (low, high))
+        moved = dataclasses.replace(pipeline, view_id=fresh.view_id, input=refound)
     else:
         parts = tuple(at(part, commits) for part in pipeline.parts)
         # As `building` makes it: a repeat has its dataset's id, and a mix a hash of its datasets' ids.

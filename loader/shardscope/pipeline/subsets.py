@@ -44,10 +44,10 @@ def _part(pipeline: Pipeline, part: str, seed: int, span: tuple[float, float], b
         depth = sum(isinstance(stage, Subset) for stage in pipeline.stages)
         subset = Subset("split", stable.number("split", seed, depth) >> 16, *span)
         return dataclasses.replace(pipeline, name=name, stages=(subset, *pipeline.stages))
-    return dataclasses.replace(pipeline, name=name, input=_some_microshards(input, part, seed, span))
+    return dataclasses.replace(pipeline, name=name, input=some_microshards(input, part, seed, span))
 
 
-def _some_microshards(input: Input, part: str, seed: int, span: tuple[float, float]) -> Input:
+def some_microshards(input: Input, part: str, seed: int, span: tuple[float, float]) -> Input:
     manifest = input.source.manifest
     if manifest is None:
         raise ConfigurationError(

@@ -101,7 +101,7 @@ class Tracker:
             raise ConfigurationError(
                 f"seek({batches}) is beyond the end of this epoch, which has {last} batches."
             )
-        self._resume_from(Checkpoint(NEWEST, {}, (state,), {}, {}))
+        self._resume_from(Checkpoint(NEWEST, {}, (state,), {}, {}, {}))
 
     def begin(self) -> Pass:
         """The next pass. A loaded state is not used up until `follow` is called with that pass."""

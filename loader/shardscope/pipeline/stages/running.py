@@ -8,11 +8,12 @@ from shardscope.pipeline.calls import Caller, Skipped
 from shardscope.pipeline.context import Context, Item, SampleId
 from shardscope.pipeline.stages.base import Chunks, Stage
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.emit import stages
+from shardscope_telemetry.emit import events, stages
 
 NEARLY_ALL = 0.9
 FIRST_SUSPICION = 100  # skipped samples
 _SHARDS_TO_BE_SURE = 8
+_SUSPICIOUSLY_MANY = 10_000  # after an endless dataset, such a stage would otherwise wait without a word
 
 
 class StageRunner:
@@ -29,6 +30,7 @@ class StageRunner:
         )
         self._entered, self._interrupted = 0.0, ""
         self._seen = self._skipped = 0
+        self._has_given = False
         self._bad_shards: set[str] = set()
         self._enough_shards = min(shards, _SHARDS_TO_BE_SURE)
 
@@ -60,7 +62,16 @@ class StageRunner:
                 chunk = self._without_skipped(chunk)
             self._out.add(len(chunk))
             if chunk:
+                self._has_given = True
                 yield chunk
+            elif not self._has_given and self._seen >= _SUSPICIOUSLY_MANY:
+                events.note_once(
+                    "warning",
+                    f"A stage has kept none of its first {_SUSPICIOUSLY_MANY:,} samples. Check its function.",
+                    dataset=self._dataset,
+                    stage=self._stage.name,
+                )
+                self._has_given = True
 
     def _drawn(self, chunks: Chunks) -> Chunks:
         """The stage's inputs. The time that they take is not its own."""
