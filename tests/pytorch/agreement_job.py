@@ -1,0 +1,76 @@
+"""On two ranks: epochs whose length nobody knows ahead. Prints what each rank got, as JSON."""
+
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import shardscope
+
+
+def loader_of(workers=0, keep=lambda n: n % 7 or n < 100, **options):
+    dataset = shardscope.StreamingDataset(sys.argv[1], shuffle=True, block_bytes=4000, **options)
+    return shardscope.DataLoader(dataset.filter(keep), 4, num_workers=workers, collate_fn=list)
+
+
+def train(batches):
+    """The collective would hang if a rank took one more step."""
+    seen = []
+    for batch in batches:
+        dist.all_reduce(torch.ones(1))
+        seen.append(batch)
+    return seen
+
+
+def gathered(value):
+    everyone = [None, None]
+    dist.all_gather_object(everyone, value)
+    return everyone
+
+
+def main(rank):
+    results = {}
+    for uneven, workers, manifest in [
+        ("drop", 2, None),
+        ("drop", 0, False),
+        ("pad", 2, False),
+        ("pad", 0, None),
+    ]:
+        loader, before = loader_of(workers, uneven=uneven, manifest=manifest), shardscope.stats()
+        epoch = train(loader)
+        counted = shardscope.stats() - before
+        loader.set_epoch(0)
+        head = train(itertools.islice(loader, 5))
+        resumed = loader_of(workers, uneven=uneven, manifest=manifest)
+        resumed.load_state_dict(shardscope.merge_states(gathered(loader.state_dict())))
+        assert head + train(resumed) == epoch != train(resumed)
+        results[f"{uneven} {workers}"] = epoch, counted.samples_skipped, counted.samples_repeated
+    results["partitions"] = train(loader_of(2, partitions=4, manifest=False))
+
+    loader = loader_of(2)
+    if rank == 0:
+        next(iter(loader))  # a look at a batch, which the other rank knows nothing of
+    results["after a look"] = train(loader)
+
+    # A rank that is slow in its step holds up nobody: the other gets its next batches meanwhile.
+    flag = Path(sys.argv[1], "_went_ahead")
+    for step, _ in enumerate(loader):
+        if (rank, step) == (0, 3):
+            flag.touch()
+        while rank == 1 and not flag.exists():
+            time.sleep(0.01)
+
+    results["left early"] = list(itertools.islice(loader, 3 if rank else None))
+    everyone = gathered(results)
+    if rank == 0:
+        print(json.dumps(everyone))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    main(dist.get_rank())
+    dist.destroy_process_group()

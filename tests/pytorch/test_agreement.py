@@ -1,0 +1,26 @@
+import json
+from pathlib import Path
+
+from shardscope import StreamingDataset
+from tests.pipeline.support import flat, interleaved, loader_of, write_numbers
+from tests.support import torchrun
+
+
+def test_real_ranks_end_an_epoch_together_and_count_what_that_costs(tmp_path):
+    folder = write_numbers(tmp_path, [70, 20, 55, 55])
+    ranks = json.loads(torchrun(Path(__file__).with_name("agreement_job.py"), 2, folder, timeout=120).stdout)
+    kept = {n for n in range(200) if n % 7 or n < 100}
+    for case in ("drop 2", "drop 0", "pad 2", "pad 0"):
+        (first, second), skipped, repeated = zip(*(rank[case] for rank in ranks), strict=True)
+        seen = flat(first + second)
+        assert len(first) == len(second) > 5
+        assert set(seen) <= kept
+        assert (len(kept) - len(set(seen)), len(seen) - len(set(seen))) == (sum(skipped), sum(repeated))
+        assert sum(repeated if "drop" in case else skipped) == 0
+
+    alone = StreamingDataset(folder, shuffle=True, block_bytes=4000, partitions=4, manifest=False)
+    assert interleaved(rank["partitions"] for rank in ranks) == list(
+        loader_of(alone.filter(kept.__contains__), 4)
+    )
+    assert [rank["after a look"] for rank in ranks] == [rank["drop 2"][0] for rank in ranks]
+    assert len(ranks[0]["left early"]) > 20 > len(ranks[1]["left early"])

@@ -1,0 +1,3 @@
+from tests.pipeline.conftest import logged
+
+__all__ = ["logged"]
