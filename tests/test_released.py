@@ -6,7 +6,7 @@ import pytest
 
 from shardscope.testing import FaultStore
 from tests.conftest import apply
-from tests.golden import make_orders
+from tests.golden import make_orders, make_states
 from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -39,3 +39,11 @@ def test_every_released_name_takes_the_same_arguments():
         positional = [each for each in released if each[1].startswith("POSITIONAL")]
         assert now[name][: len(positional)] == positional, name
         assert [each for each in released if each not in now[name]] == [], name
+
+
+@pytest.mark.parametrize("case", make_states.CASES)
+def test_a_state_of_version_2_yields_the_same_rest(case, filled_store, monkeypatch):
+    apply(monkeypatch, filled_store.env())
+    saved = json.loads((GOLDEN.with_name("loader-v2") / f"{case}.json").read_text())
+    assert make_states.rest(case, saved["state"]) == saved["rest"]
+    assert all(saved["rest"])

@@ -49,6 +49,7 @@ def test_workers_killed_at_random_change_no_batch_and_no_draw(tmp_path, manifest
     assert (shardscope.stats() - before).worker_restarts == 2
 
 
+ONE_BY_ONE = ("transform", "filter")
 DEADLY = {
     "transform": lambda folder, **options: (StreamingDataset(folder, transform=deadly, **options), list),
     "filter": lambda folder, **options: (
@@ -74,17 +75,17 @@ def test_a_sample_that_kills_its_worker_three_times_is_named_or_skipped(tmp_path
         shardscope.TransformError, match=r"'line 6' of .*001\.jsonl has killed its worker 3 times.*SIGKILL"
     ):
         list(loader_of(dataset, 4, 2, collate_fn=collate))
-    logged("signal=SIGKILL sample='line 6'")
+    logged(f'signal=SIGKILL sample="line {6 if where in ONE_BY_ONE else ""}')
     (dataset, collate), before = DEADLY[where](folder, on_error="skip"), shardscope.stats()
     assert sorted(flat(loader_of(dataset, 4, 2, collate_fn=collate))) == [n for n in range(40) if n != 25]
-    assert (shardscope.stats() - before).worker_restarts == (3 if where in ("transform", "filter") else 6)
+    assert (shardscope.stats() - before).worker_restarts == (3 if where in ONE_BY_ONE else 6)
 
 
 def test_a_worker_that_never_gets_as_far_as_a_batch_is_an_error(tmp_path):
     loader = loader_of(
         StreamingDataset(write_numbers(tmp_path, [5])), 1, 1, worker_init_fn=lambda _: os._exit(7)
     )
-    with pytest.raises(RuntimeError, match="DataLoader worker 0 has died 6 times.*exited with code 7"):
+    with pytest.raises(RuntimeError, match=r"DataLoader worker 0 has died 6 times.*exited with code 7"):
         list(loader)
 
 

@@ -16,8 +16,10 @@ JOB = """
 import ctypes, multiprocessing, signal, sys, time, warnings, shardscope
 
 def sample(n):
-    if sys.argv[3] == "stuck" and n % 500 == 40:
-        ctypes.PyDLL(None).sleep(100)  # native code that holds the GIL
+    if sys.argv[3] == "stuck":
+        time.sleep(0.001)
+        if n % 500 == 30:
+            ctypes.PyDLL(None).sleep(100)  # native code that holds the GIL
     return bytes(100_000)
 
 def say(*words):

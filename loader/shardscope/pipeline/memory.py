@@ -21,6 +21,8 @@ from shardscope.stream.tasks import Task
 from shardscope_telemetry.emit import events
 
 _SAMPLED = 3  # of a list, whose size is then taken to be like theirs
+_LARGE = 64 << 10  # records that are worth measuring one by one
+_HUGE = 4 << 20  # values that leave holes in the heap, which few others can fill
 _SPILLED = object()  # in a pile, in place of a record that is on disk
 
 
@@ -80,7 +82,7 @@ class Pile:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._records: list[Any] = []
-        self._left = self._held = 0  # records, and the bytes of those in memory
+        self._sizes = array.array("q")  # what each record counts against the budget; 0 on disk
         self._spilled: list[Spilled] = []
         # Once any is on disk: where each record starts and ends there, or 0 and 0.
         self._starts, self._ends = array.array("q"), array.array("q")
@@ -90,29 +92,37 @@ class Pile:
 
     def extend(self, records: list[Any], spill: bool = False) -> None:
         """Takes the records out of the list, so that whoever made it keeps none of them alive."""
-        size = size_of(records)
-        if not (records and (spill or size > self._memory.room) and self._spill(records)):
+        if not records:
+            return
+        each = size_of(records) // len(records)
+        sizes = (
+            array.array("q", map(size_of, records))
+            if each > _LARGE
+            else array.array("q", [each]) * len(records)
+        )
+        size = sum(sizes)
+        if (spill or size > self._memory.room) and self._spill(records):
+            sizes = array.array("q", [0]) * len(records)
+        else:
             self._memory.room -= size
-            self._held += size
             self._records += records
-        self._left += len(records)
+        self._sizes += sizes
         records.clear()
 
     def take(self, indices: Sequence[int]) -> list[Any]:
-        records = self._records
+        records, sizes, freed = self._records, self._sizes, 0
         taken = [records[at] for at in indices]
         for at in indices:
-            records[at] = None
-        freed = self._held * len(indices) // max(self._left, 1)
-        self._left, self._held = self._left - len(indices), self._held - freed
+            freed += sizes[at]
+            records[at], sizes[at] = None, 0
         self._memory.room += freed
         if self._spilled:
             return [self._restored(at, kept) for at, kept in zip(indices, taken, strict=True)]
         return taken
 
     def close(self) -> None:
-        self._memory.room += self._held
-        self._records, self._held, self._spilled = [], 0, []
+        self._memory.room += sum(self._sizes)
+        self._records, self._sizes, self._spilled = [], array.array("q"), []
 
     def _spill(self, records: list[Any]) -> bool:
         # The function at the head of a numbered record may not pickle, and is shared, so it stays here.
@@ -152,7 +162,7 @@ def size_of(value: Any) -> int:
     """About the memory that a value takes, from a look at a few items of each long list."""
     size = sys.getsizeof(value)
     if isinstance(value, bytes | str | int | float):
-        return size
+        return size if size < _HUGE else size * 3 // 2
     if isinstance(value, dict):
         return size + sum(map(size_of, value.values()))
     if isinstance(value, list | tuple):

@@ -1,0 +1,69 @@
+"""What does not fit the budget waits on disk, and no order changes. benchmarks/memory.py has the figures."""
+
+import tempfile
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardscope
+from shardscope import ConfigurationError, ReadAhead, StreamingDataset, mix
+from tests.pipeline.support import loader_of, take, write_numbers
+from tests.support.shards import number_of, write_shards
+
+
+@pytest.mark.parametrize("manifest", [None, False])
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("cached", [True, False])
+def test_no_order_depends_on_the_budget(store, tmp_path, manifest, shuffle, cached):
+    urls = [write_shards(store, [30, 20], 3000, 100 * n, f"s3://bucket/{n}/") for n in range(3)]
+    for url in urls:
+        shardscope.index(url, target_bytes="40KB")
+
+    def order(**options):
+        options |= {"shuffle": shuffle, "manifest": manifest, "cache_dir": tmp_path if cached else None}
+        return list(mix({StreamingDataset(url, transform=number_of, **options): 1 for url in urls}))
+
+    assert order(read_ahead=ReadAhead(budget_bytes=30_000)) == order()
+
+
+def test_a_window_far_larger_than_its_file_stays_within_the_budget(tmp_path):
+    texts = pa.array([f"{n:04}" + "c" * 8000 for n in range(50)])
+    column = pa.DictionaryArray.from_arrays(pa.array([n % 50 for n in range(10_000)]), texts)
+    pq.write_table(pa.table({"text": column, "n": range(10_000)}), tmp_path / "a.parquet", store_schema=False)
+    small = StreamingDataset(tmp_path, shuffle=True, read_ahead=ReadAhead(budget_bytes=8 << 20))
+    expected = take(StreamingDataset(tmp_path, shuffle=True), 50)
+    tracemalloc.start()
+    try:
+        assert take(small, 50) == expected
+        assert tracemalloc.get_traced_memory()[1] < 24 << 20  # of 80 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_buckets_of_large_samples_wait_on_disk_or_else_in_memory(tmp_path):
+    def batches(make, **options):
+        dataset = StreamingDataset(write_numbers(tmp_path, [40]), **options).map(lambda n: (n, make(n)))
+        return [[n for n, _ in batch] for batch in loader_of(dataset.bucket(lambda s: s[0], 80), 1)]
+
+    tight = {"read_ahead": ReadAhead(budget_bytes=1000)}
+    assert batches(bytes, **tight) == batches(lambda n: lambda: n, **tight) == batches(bytes)
+
+
+def test_a_temporary_folder_that_fails_is_named(tmp_path, monkeypatch):
+    dataset = StreamingDataset(
+        write_numbers(tmp_path, [40]), shuffle=True, read_ahead=ReadAhead(budget_bytes=9)
+    )
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(ConfigurationError, match="Set TMPDIR"):
+        list(dataset)
+
+
+@pytest.mark.parametrize("manifest", [None, False])
+def test_a_window_that_is_too_small_to_shuffle_says_so(tmp_path, logged, manifest):
+    folder = write_numbers(tmp_path, [40])
+    list(
+        StreamingDataset(folder, shuffle=True, shuffle_bytes=900, manifest=manifest, name=f"small {manifest}")
+    )
+    assert logged("Raise shuffle_bytes=") == 1
