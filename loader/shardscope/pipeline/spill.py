@@ -1,6 +1,7 @@
 """A nameless temporary file, for what does not fit in the memory budget."""
 
 import bisect
+import contextlib
 import os
 import tempfile
 import threading
@@ -35,26 +36,32 @@ class Extents:
         self._freed.append(start)
 
 
+@contextlib.contextmanager
+def _failure_named() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigurationError(
+            f"What does not fit in the memory budget waits in a temporary file, which failed: {error}. Set "
+            "TMPDIR to a disk with room, raise ReadAhead(budget_bytes=), or lower shuffle_bytes=."
+        ) from None
+
+
 class SpillFile:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(prefix="shardscope-", buffering=0)  # noqa: SIM115
+        with _failure_named():
+            self._file = tempfile.TemporaryFile(prefix="shardscope-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False
         self._extents = Extents()
 
     def write(self, pieces: Iterable[bytes | memoryview], size: int) -> "Spilled":
         spilled = Spilled(self, offset := self._extents.take(size), size)
         weakref.finalize(spilled, self._extents.free, offset).atexit = False
-        try:
+        with _failure_named():
             for piece in (memoryview(each) for each in pieces):
                 while piece:
                     written = os.pwrite(self._file.fileno(), piece, offset)
                     piece, offset = piece[written:], offset + written
-        except OSError as error:
-            raise ConfigurationError(
-                f"What does not fit in the memory budget waits in {tempfile.gettempdir()}, which failed: "
-                f"{error.strerror}. Set TMPDIR to a larger disk, raise ReadAhead(budget_bytes=), or lower "
-                "shuffle_bytes=."
-            ) from None
         return spilled
 
     def read(self, start: int, end: int) -> bytes:

@@ -29,7 +29,7 @@ from shardscope_telemetry.emit import events
 
 FOLDER = "/dev/shm"
 _WORTH_SHARING = 32 << 10  # less is quicker through the socket
-_WORTH_MAPPING = 32 << 20  # beyond this, mapped pages would count against the worker's memory for little gain
+_WORTH_MAPPING = 16 << 20  # beyond this, mapped pages would count against the worker's memory for little gain
 
 
 class Packed(NamedTuple):
