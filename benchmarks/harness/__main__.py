@@ -1,12 +1,16 @@
 """Runs shardscope and its peers against the fault store, and writes the tables and chart for the docs."""
 
 import argparse
+import io
+import shutil
+import subprocess
 import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import chart, report, targets
-from benchmarks.harness.model import REPOSITORY, WORK
+from benchmarks.harness.model import BEFORE, BEFORE_FOLDER, REPOSITORY, WORK
 from benchmarks.harness.runner import Results, Runner, isolate_environment
 from benchmarks.harness.scenarios import FULL, QUICK, SCENARIOS
 from shardscope import ConfigurationError, checks
@@ -25,6 +29,7 @@ def parse_arguments():
         "--resume", action="store_true", help="keep the saved runs of the chosen rows and add what is missing"
     )
     add("--quick", action="store_true", help="tiny data and one run, to try the harness; docs are left alone")
+    add("--before", metavar="REVISION", help="also run each first row on the source of this git revision")
     add("--prepare-only", action="store_true", help="make the data and stop")
     add("--report-only", action="store_true", help="write the tables from the saved runs")
     add("--scratch", type=Path, default=WORK, help="the folder for loaders' disk caches")
@@ -41,6 +46,20 @@ def parse_arguments():
     return arguments
 
 
+def with_earlier(scenario):
+    ours = scenario.entrants[0]
+    return replace(
+        scenario, entrants=[ours, replace(ours, label=BEFORE, loader=BEFORE), *scenario.entrants[1:]]
+    )
+
+
+def unpack(revision):
+    command = ["git", "-C", REPOSITORY, "archive", revision, "loader", "telemetry"]
+    shutil.rmtree(BEFORE_FOLDER, ignore_errors=True)
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        archive.extractall(BEFORE_FOLDER, filter="data")
+
+
 def main():
     arguments = parse_arguments()
     folder = WORK / ("quick" if arguments.quick else "full")
@@ -52,6 +71,9 @@ def main():
         for scenario in SCENARIOS
         if scenario.name in arguments.scenarios
     ]
+    if arguments.before:
+        unpack(arguments.before)
+        chosen = [with_earlier(scenario) for scenario in chosen]
 
     if not arguments.report_only:
         isolate_environment()
@@ -75,6 +97,9 @@ def main():
         for target in scenario.targets:
             word, figure = targets.verdict(target, results.of(scenario))
             print(f"{word:17} {scenario.name}: {target.text} ({figure})")
+        if arguments.before:
+            compared = targets.speed("", 1, [BEFORE], scenario.entrants[0].label)
+            print(f"{'':17} {scenario.name}: {targets.verdict(compared, results.of(scenario))[1]}")
     print(f"Wrote {docs / 'performance.md'}. Each run's output is in {folder / 'logs'}.")
     ours = [(scenario, row) for scenario in chosen for row in scenario.entrants if row.loader == "shardscope"]
     return int(any(results.of(scenario).failure(row.label) for scenario, row in ours))

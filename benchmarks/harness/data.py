@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -25,6 +26,8 @@ def prepare(root, corpus, layout):
     folder = root / "bucket" / prefix(corpus, layout)
     if layout in ("indexed", "tenfold"):
         prepare(root, corpus, "tar")
+    if layout == "litdata-tenfold":
+        prepare(root, corpus, "litdata")
     made = folder.with_suffix(".made")
     if not made.exists():
         print(f"Making {prefix(corpus, layout)}", flush=True)
@@ -34,7 +37,7 @@ def prepare(root, corpus, layout):
             apart.submit(_WRITERS[layout], corpus, folder).result()
         os.sync()  # or the disk would be busy during the first runs
         made.touch()
-    if layout not in ("indexed", "tenfold"):
+    if layout not in ("indexed", "tenfold", "litdata-tenfold"):
         for path in folder.iterdir():
             path.read_bytes()
 
@@ -119,10 +122,20 @@ def _write_litdata(corpus, folder):
     writer.merge()
 
 
+def _link_chunks(corpus, folder):
+    once = folder.with_name("litdata")
+    index, chunks = json.loads((once / "index.json").read_text()), []
+    for number, chunk in enumerate(index["chunks"] * 10):
+        chunks.append(chunk | {"filename": f"chunk-0-{number}.bin"})
+        os.link(once / chunk["filename"], folder / chunks[-1]["filename"])
+    (folder / "index.json").write_text(json.dumps(index | {"chunks": chunks}))
+
+
 _WRITERS = {
     "tar": _write_tars,
     "tenfold": _link_tars,
     "indexed": _write_indexed,
     "mds": _write_mds,
     "litdata": _write_litdata,
+    "litdata-tenfold": _link_chunks,
 }

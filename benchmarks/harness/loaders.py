@@ -4,7 +4,7 @@ A function here does its imports, which are not timed, and returns `build(job, w
 """
 
 import http.client
-import importlib
+import importlib.util
 import multiprocessing
 import pkgutil
 import tarfile
@@ -15,9 +15,8 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import data, peers
-from benchmarks.harness.model import BATCH_SIZE, WORKERS
+from benchmarks.harness.model import BATCH_SIZE, BEFORE, WORKERS
 from benchmarks.harness.work import collate_for
-from shardscope.decoding import geometry
 
 CEILING_RANGE = 8 * 2**20
 CEILING_CONNECTIONS = 16  # in each of WORKERS processes
@@ -27,8 +26,9 @@ def import_what_all_need():
     """What torch, Pillow and the standard library would import during a run."""
     for name in ("encodings.idna", "multiprocessing.synchronize", "multiprocessing.queues", "numpy.random"):
         importlib.import_module(name)
-    importlib.import_module("shardscope.images")  # our decoder, which the peers are given too
-    geometry.simd_resizer()
+    if importlib.util.find_spec("shardscope.images"):  # our decoder, which the peers are given too
+        importlib.import_module("shardscope.images")
+        importlib.import_module("shardscope.decoding.geometry").simd_resizer()
     Image.preinit()
     list(torch.utils.data.DataLoader([0]))
 
@@ -73,7 +73,9 @@ def _shardscope():
         importlib.import_module(name)
     for package in (shardscope, shardscope_telemetry):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not {"cli", "testing", "lightning", "demo_training", "__main__"} & set(module.name.split(".")):
+            if not {"cli", "testing", "lightning", "integrations", "demo_training", "__main__"} & set(
+                module.name.split(".")
+            ):
                 importlib.import_module(module.name)
 
     def build(job, work):
@@ -221,6 +223,7 @@ def _ceiling():
 
 LOADERS = {
     "shardscope": _shardscope,
+    BEFORE: _shardscope,
     "litdata": _litdata,
     "mosaicml-streaming": _mosaic,
     "webdataset": _webdataset,

@@ -15,6 +15,10 @@ TIME_LIMIT = 120  # seconds for a run
 PATIENCE = 15  # seconds for a batch
 PEERS = ("litdata", "mosaicml-streaming", "webdataset", "s3torchconnector", "boto3+tarfile")
 TAR_READERS = PEERS[2:]
+BEFORE = (
+    "shardscope before"  # the loader and label of an earlier revision, whose source is put in this folder
+)
+BEFORE_FOLDER = WORK / "before"
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Entrant:
     label: str
     loader: str
     corpus: str
-    layout: str = "tar"  # or "indexed" (tar with a manifest), "tenfold", "mds", "litdata"
+    layout: str = "tar"  # or "indexed" (tar with a manifest), "mds", "litdata", "tenfold", "litdata-tenfold"
     faults: Faults = field(default_factory=Faults)
     tls: bool = False
     local: bool = False
@@ -51,7 +55,7 @@ class Entrant:
 
     @property
     def copies(self):
-        return 10 if self.layout == "tenfold" else 1
+        return 10 if self.layout.endswith("tenfold") else 1
 
 
 @dataclass(frozen=True)

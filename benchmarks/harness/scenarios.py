@@ -31,6 +31,7 @@ BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
 IMAGES = replace(JPEG, work="augment")
 PAYLOAD = replace(LARGE, work="carry")
+REDUCED = replace(LARGE, label="shardscope with payloads reduced")
 
 _OWN_FORMAT = {"litdata": "litdata", "mosaicml-streaming": "mds"}
 
@@ -91,6 +92,25 @@ SCENARIOS = [
             targets.speed("at least 3 times the tar readers", 3, TAR_READERS),
             targets.speed("at least 4 times the tar readers", 4, TAR_READERS),
             *_small_goals,
+        ],
+    ),
+    Scenario(
+        "small-long",
+        "1 KB samples for ten times as long",
+        [
+            replace(SMALL, layout="tenfold"),
+            replace(SMALL, label="shardscope on litdata", layout="litdata-tenfold"),
+            replace(SMALL, label="litdata", loader="litdata", layout="litdata-tenfold"),
+        ],
+        [
+            targets.speed(
+                f"after the first batch, at least 1.5 times litdata, {how}",
+                1.5,
+                ["litdata"],
+                label,
+                "samples_per_second_after_first_batch",
+            )
+            for label, how in (("shardscope", "from tars"), ("shardscope on litdata", "from its format"))
         ],
     ),
     Scenario(
@@ -166,7 +186,8 @@ SCENARIOS = [
     Scenario(
         "payload",
         "110 KB samples whose bytes travel to the trainer",
-        [PAYLOAD, *rivals(PAYLOAD, ["litdata", "s3torchconnector"])],
+        [PAYLOAD, REDUCED, *rivals(PAYLOAD, ["litdata", "s3torchconnector"])],
+        [targets.speed("at least 60% of the rate with payloads reduced in the worker", 0.6, [REDUCED.label])],
     ),
     Scenario(
         "cache",

@@ -10,11 +10,12 @@ import signal
 import sys
 import time
 import traceback
+from unittest import mock
 
 import psutil
 
 from benchmarks.harness import data, peers
-from benchmarks.harness.model import TIME_LIMIT
+from benchmarks.harness.model import BEFORE, BEFORE_FOLDER, TIME_LIMIT
 
 _SAMPLE_SECONDS = 0.1
 
@@ -24,7 +25,9 @@ class Template:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, loader))
-        self._process.start()
+        earlier = [str(BEFORE_FOLDER / name) for name in ("loader", "telemetry")] if loader == BEFORE else []
+        with mock.patch("sys.path", earlier + sys.path):  # which the new process takes over
+            self._process.start()
         theirs.close()
         try:
             self._pipe.recv()
@@ -78,7 +81,7 @@ def _memory_added(pid, inherited):
 
 def _serve(pipe, loader):
     multiprocessing.set_start_method("fork", force=True)
-    if loader != "shardscope":
+    if not loader.startswith("shardscope"):
         peers.make_importable()
     from benchmarks.harness import loaders, trial
 

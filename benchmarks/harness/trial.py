@@ -9,7 +9,7 @@ from collections import Counter
 
 import shardscope
 from benchmarks.harness import work
-from benchmarks.harness.model import PATIENCE
+from benchmarks.harness.model import BATCH_SIZE, PATIENCE
 
 
 class CutOff(BaseException):
@@ -34,7 +34,7 @@ def delivery_error(ids, samples, copies):
 
 def run(build, job):
     os.environ.update(job.env)
-    with_telemetry = job.entrant.loader == "shardscope"
+    with_telemetry = job.entrant.loader.startswith("shardscope")
     if with_telemetry:
         del os.environ["SHARDSCOPE_TELEMETRY"]
     signal.signal(signal.SIGALRM, _cut_off)
@@ -70,6 +70,7 @@ def run(build, job):
         "seconds": seconds,
         "samples_per_second": expected / seconds,
         "samples_per_second_once_built": expected / (asked - built),
+        "samples_per_second_after_first_batch": (expected - BATCH_SIZE) / (seconds - waits[0]),
         "first_batch": waits[0],
         "longest_wait": max(waits),
         "longest_later_wait": max(waits[1:], default=0),

@@ -62,8 +62,6 @@ def test_a_temporary_folder_that_fails_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("manifest", [None, False])
 def test_a_window_that_is_too_small_to_shuffle_says_so(tmp_path, logged, manifest):
-    folder = write_numbers(tmp_path, [40])
-    list(
-        StreamingDataset(folder, shuffle=True, shuffle_bytes=900, manifest=manifest, name=f"small {manifest}")
-    )
+    shardscope.index(write_shards(tmp_path, [40]))
+    list(StreamingDataset(tmp_path, shuffle=True, shuffle_bytes=9000, manifest=manifest, name=f"{manifest}"))
     assert logged("Raise shuffle_bytes=") == 1

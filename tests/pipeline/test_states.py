@@ -60,7 +60,7 @@ def test_a_state_of_other_data_with_the_same_names_and_sizes_is_refused_and_a_co
     take(running := loader("english"), 4)
     state = stored(running)
     assert len(list(loader("copy", state))) == 30
-    with pytest.raises(ConfigurationError, match="same names and sizes .* but other content"):
+    with pytest.raises(ConfigurationError, match=r"same names and sizes .* but other content"):
         loader("code", state)
     del state["fingerprints"]  # as in a state of the first release
     assert len(list(loader("copy", state))) == 30
