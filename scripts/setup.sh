@@ -8,6 +8,9 @@ TORCH=torch==2.13.0
 AZURITE=azurite@3.35.0
 # Debian keeps nginx in /usr/sbin, which an ordinary user's PATH lacks.
 export PATH=$VENV/bin:$PATH:$TOOLS/bin:/usr/sbin
+if [ "$(uname)" = Darwin ]; then
+    PATH="$PATH:/Applications/Google Chrome.app/Contents/MacOS:/Applications/Chromium.app/Contents/MacOS"
+fi
 
 say() { printf '==> %s\n' "$*" >&2; }
 fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -45,22 +48,17 @@ install_azurite() {
 
 # install_project [extra]
 install_project() {
-    local extra=${1:-} stamp wanted npm=""
+    local extra=${1:-} stamp wanted
     make_venv
     stamp=$VENV/.installed-${extra:-core}
     wanted="$ROOT $TORCH $(cksum <"$ROOT/pyproject.toml")"
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
-    if [ "$extra" = dev ] && have npm; then
-        install_azurite & # while pip runs
-        npm=$!
-    fi
     # torch comes first and pinned, so that no other package's range chooses it.
     say "Installing $TORCH"
     "$VENV/bin/python" -m pip install --quiet "$TORCH"
     say "Installing shardscope${extra:+[$extra]}"
     "$VENV/bin/python" -m pip install --quiet --editable "$ROOT${extra:+[$extra]}"
     echo "$wanted" >"$stamp"
-    [ -z "$npm" ] || wait "$npm" || true # install_services tries again
 }
 
 as_root() {
@@ -118,7 +116,6 @@ install_services() {
     have nginx || system+=" nginx"
 
     if [ "$(uname)" = Darwin ]; then
-        export PATH="$PATH:/Applications/Google Chrome.app/Contents/MacOS:/Applications/Chromium.app/Contents/MacOS"
         have chromium Chromium "Google Chrome" || system+=" google-chrome"
         have alertmanager ||
             say "brew has no alertmanager: its tests fail until you put its release binary in $TOOLS/bin"
@@ -128,6 +125,12 @@ install_services() {
         have bsdtar || system+=" libarchive-tools"
     fi
 
+    # Azurite waits for conda-forge, which may bring npm. The system's packages need neither.
+    {
+        [ -z "$conda" ] || conda_install $conda
+        install_azurite
+    } &
+    local others=$!
     if [ -z "$system" ]; then
         :
     elif [ "$(uname)" = Darwin ] && have brew; then
@@ -138,6 +141,5 @@ install_services() {
     else
         fail "The tests need these packages, and there is neither apt nor brew to install them:$system"
     fi
-    [ -z "$conda" ] || conda_install $conda
-    install_azurite
+    wait "$others"
 }

@@ -19,6 +19,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("repeatable")
 
+# Where this is set, as in many containers, every Python that a test starts would compile the project anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # Keeps google-auth from the metadata server. It reads this once, as it is imported.
 os.environ["NO_GCE_CHECK"] = "true"
 

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 import shardscope
 from shardscope.testing import Faults
+from tests.support.cli import run_cli
 from tests.support.shards import write_shards
 
 PREFIX = "s3://bucket/train/"
@@ -19,14 +18,13 @@ def shards(store):
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "shardscope", "doctor", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_cli("doctor", *arguments)
 
 
 def doctor(*arguments):
     done = run(*arguments, "--json")
     result = json.loads(done.stdout)
-    assert done.returncode == (0 if result["ok"] else 1) and not done.stderr
+    assert done.status == (0 if result["ok"] else 1) and not done.stderr
     return {each["check"]: each for each in result["checks"]}
 
 
@@ -75,7 +73,7 @@ def test_paths_and_signed_urls_work_and_the_signature_is_not_shown(shards, tmp_p
     assert "Training can read from here" in run(tmp_path).stdout
     for name, status in (("0.tar", 0), ("missing.tar", 1)):
         done = run(f"{shards.endpoint}/bucket/train/{name}?X-Amz-Signature=planted")
-        assert done.returncode == status and "planted" not in done.stdout + done.stderr
+        assert done.status == status and "planted" not in done.stdout + done.stderr
 
 
 def test_it_finds_whatever_a_dataset_would(store):
