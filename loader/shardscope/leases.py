@@ -50,12 +50,12 @@ def view(
 
 def save(document: Lease | Receipt, url: urls.Location, **options: Unpack[Options]) -> None:
     """Store a lease or receipt as JSON, whole or not at all."""
-    shared_client(options).put(urls.normalize(url), document.to_json().encode())
+    shared_client(options).put(urls.normalize(url, options.get("filesystem")), document.to_json().encode())
 
 
 def load_receipts(location: urls.Location, **options: Unpack[Options]) -> list[Receipt]:
     """The receipt in a file, or all those in the `.json` files under a folder. Leases are passed over."""
-    client, url = shared_client(options), urls.normalize(location)
+    client, url = shared_client(options), urls.normalize(location, options.get("filesystem"))
     is_file = public_url(url).endswith(".json")
     found = (
         [url]

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Anonymous = Annotated[bool, typer.Option("--anonymous", help="Read a public bucket without keys.")]
 RequesterPays = Annotated[bool, typer.Option("--requester-pays", help="Agree to pay for the requests.")]
-EndpointUrl = Annotated[str | None, typer.Option(help="An S3-compatible endpoint, such as MinIO or R2.")]
+EndpointUrl = Annotated[
+    str | None,
+    typer.Option(help="The store's own address: MinIO or R2, an emulator, a mirror of the hub."),
+]
 ManifestUrl = Annotated[str | None, typer.Option(help="The manifest, if it is not beside the data.")]
 SequenceLength = Annotated[int | None, typer.Option(help="Tokens in a sample, for token files.")]
 Dtype = Annotated[str | None, typer.Option(help="The type of the tokens in raw token files.")]

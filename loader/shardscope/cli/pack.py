@@ -12,7 +12,7 @@ def pack(
     folder: Annotated[
         str, typer.Argument(help="Loose files, in any store. Those that share a name make one sample.")
     ],
-    url: Annotated[str, typer.Argument(help="The folder or s3:// prefix for the shards.")],
+    url: Annotated[str, typer.Argument(help="A folder, or an s3://, gs:// or az:// prefix, for the shards.")],
     shard_bytes: Annotated[str, typer.Option(help="The largest size of a shard.")] = "256MiB",
     labels: Annotated[
         bool | None,

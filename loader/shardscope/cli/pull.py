@@ -12,7 +12,9 @@ from shardscope.errors import NotFoundError
 
 def pull(
     object_id: Annotated[str, typer.Argument(metavar="ID", help="What the push printed.")],
-    url: Annotated[str, typer.Argument(help="An s3:// prefix, an http(s):// URL or a folder.")],
+    url: Annotated[
+        str, typer.Argument(help="An s3://, gs:// or az:// prefix, an hf:// or http(s):// URL, or a folder.")
+    ],
     file: Annotated[Path, typer.Argument(help="The .safetensors or .npz file to write.")],
     path: Annotated[
         list[str] | None, typer.Option(help="Pull what is under this key or index. Repeat to go deeper.")

@@ -10,7 +10,7 @@ from shardscope.cli import common
 
 def push(
     file: Annotated[Path, typer.Argument(help="A .safetensors or .npz file.")],
-    url: Annotated[str, typer.Argument(help="An s3:// prefix or a folder.")],
+    url: Annotated[str, typer.Argument(help="An s3://, gs:// or az:// prefix, or a folder.")],
     concurrency: Annotated[int, typer.Option(min=1, help="Requests under way at once.")] = 16,
     endpoint_url: common.EndpointUrl = None,
     requester_pays: common.RequesterPays = False,

@@ -70,9 +70,9 @@ def _catalog_of_all(search: _Search, apart: list[Selection], manifest: ManifestC
     return _joined([_catalog_of(search, selection, manifest) for selection in selections])
 
 
-def manifest_url(location: urls.Location) -> str:
+def manifest_url(location: urls.Location, filesystem: object = None) -> str:
     """A manifest may be named by its folder, or by its file."""
-    url = urls.normalize(location)
+    url = urls.normalize(location, filesystem)
     is_folder = public_url(url).endswith("/") or (urls.abilities(url).is_local and os.path.isdir(url))
     return urls.join(url, MANIFEST_NAME) if is_folder else url
 

@@ -39,13 +39,13 @@ class Selection:
     beside: dict[str, ObjectInfo | None] = field(default_factory=dict)  # each listed .bin's .idx, or None
 
 
-def expand(source: Locations) -> list[str]:
+def expand(source: Locations, filesystem: object = None) -> list[str]:
     """The locations that a source names, without asking any store but the local one."""
     single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     given = [source] if single else sorted(source, key=str) if isinstance(source, set | frozenset) else source
     locations: dict[str, str] = {}
-    for each in map(urls.normalize, given):  # type: ignore[arg-type]
-        for location in patterns.expand_braces(each):
+    for each in given:  # type: ignore[union-attr]
+        for location in patterns.expand_braces(urls.normalize(each, filesystem)):
             locations.setdefault(urls.identity(location), location)
     if not locations:
         raise ConfigurationError("The list of sources is empty. Name at least one folder, file or pattern.")
@@ -117,7 +117,8 @@ def has_shard_suffix(url: str) -> bool:
 def is_hidden(root: str, url: str) -> bool:
     """Such as `._a.tar`, or what lies in `.git/` or in Spark's `_temporary/`."""
     *folders, name = urls.relative(root, url).split("/")
-    return name.startswith(".") or any(folder.startswith((".", "_")) for folder in folders)
+    named = (folder for folder in folders if folder not in (".", ".."))  # a bucket's keys may hold these
+    return name.startswith(".") or any(folder.startswith((".", "_")) for folder in named)
 
 
 def _is_folder(location: str) -> bool:

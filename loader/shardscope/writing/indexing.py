@@ -77,7 +77,9 @@ def index(
     """
     checks.one_of("on_error", on_error, ("raise", "skip"))
     sizing = Sizing(checks.byte_size("target_bytes", target_bytes), min_count, max_count)
-    client, locations = Client(options), listing.expand(source)
+    filesystem = options.get("filesystem")
+    client, locations = Client(options), listing.expand(source, filesystem)
+    elsewhere = None if out is None else manifest_url(out, filesystem)
     format_options = FormatOptions(format=format, max_sample_bytes=max_sample_bytes)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(client.close_idle)
@@ -88,13 +90,12 @@ def index(
         reader = make_format(name, format_options)
         place = identity.placement() if distributed else identity.Placement()
         if not isinstance(reader, ScannedFormat):
-            elsewhere = None if out is None else manifest_url(out)
             stored, own, read = take_notes(client, reader, selection, elsewhere, place.rank == 0)
             return IndexResult(stored, own.id, len(own.shards), len(own), own.samples, read)
         splits.warn_of_several(locations, files)
-        url = urls.join(selection.root, MANIFEST_NAME) if out is None else manifest_url(out)
+        url = elsewhere or urls.join(selection.root, MANIFEST_NAME)
         if not urls.abilities(url).writes:
-            raise ConfigurationError(f"A manifest cannot be written over HTTP. {ELSEWHERE}")
+            raise ConfigurationError(f"A manifest cannot be written over HTTP or to the hub. {ELSEWHERE}")
         job = _Indexing(client, reader, selection, described(client, files), url, sizing, on_error == "skip")
         manifest, shards_read = job.run(place, progress or (lambda done, total: None))
     return IndexResult(

@@ -10,6 +10,7 @@ from shardscope.sources import listing
 from shardscope.sources.discovery import ManifestChoice
 from shardscope.sources.microshards import microshard_reader
 from shardscope.sources.source import Source
+from shardscope.storage import urls
 from shardscope.stream.client import Client
 from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options
@@ -26,7 +27,9 @@ class Verification:
 def indexed_source(
     source: listing.Locations, manifest: ManifestChoice, reading: FormatOptions, options: Options
 ) -> Source:
-    found = Source(Client(options), listing.expand(source), manifest, reading)
+    filesystem = options.get("filesystem")
+    manifest = manifest if isinstance(manifest, bool | None) else urls.normalize(manifest, filesystem)
+    found = Source(Client(options), listing.expand(source, filesystem), manifest, reading)
     if found.manifest is None:
         raise NotFoundError("These shards have no manifest. Make one with `shardscope index`, or name it.")
     return found

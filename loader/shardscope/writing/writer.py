@@ -31,7 +31,7 @@ _FIELD = re.compile(r"[^/\0]+")
 
 
 class ShardWriter:
-    """Writes samples such as `{"__key__": "0001", "jpg": data, "cls": 7}` into a folder or an S3 prefix.
+    """Writes samples such as `{"__key__": "0001", "jpg": data, "cls": 7}` into a folder or a bucket.
 
     The folder reads as a dataset only after `close()`, which a `with` block calls unless it ends in an error.
     `progress` gets the samples and the bytes that are stored so far, after each shard.
@@ -47,7 +47,7 @@ class ShardWriter:
         progress: Callable[[int, int], None] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self.url = urls.join(urls.normalize(url), "")
+        self.url = urls.join(urls.normalize(url, options.get("filesystem")), "")
         self.samples = 0
         self._shard_bytes = checks.byte_size("shard_bytes", shard_bytes)
         self._shard_samples = shard_samples
@@ -56,7 +56,9 @@ class ShardWriter:
         if self._shard_bytes > _MAX_SHARD_BYTES:
             raise ConfigurationError(f"shard_bytes must be at most 5GB, not {shard_bytes!r}.")
         if not urls.abilities(self.url).writes:
-            raise ConfigurationError("Shards cannot be written over HTTP. Use a folder or an s3:// prefix.")
+            raise ConfigurationError(
+                "Shards cannot be written over HTTP or to the hub. Use a folder, or s3://, gs:// or az://."
+            )
         self._client = Client(options)
         self._progress = progress
         self._tar = bytearray()
