@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardscope.pipeline.origins import Origin
     from shardscope.plan.state_format import merge_states
     from shardscope.pytorch.dataset import StreamingDataset
+    from shardscope.pytorch.joining import join
     from shardscope.pytorch.loader import DataLoader
     from shardscope.pytorch.mixing import mix
     from shardscope.pytorch.watch import watch
@@ -52,6 +53,7 @@ _LAZY = {
     "collect_throughput_stats": "shardscope_telemetry.stats",
     "diagnose": "shardscope_telemetry.explain.diagnosis",
     "index": "shardscope.writing.indexing",
+    "join": "shardscope.pytorch.joining",
     "merge_states": "shardscope.plan.state_format",
     "mix": "shardscope.pytorch.mixing",
     "open": "shardscope.stream.file",
@@ -84,6 +86,7 @@ __all__ = [
     "diagnose",
     "images",
     "index",
+    "join",
     "leases",
     "merge_states",
     "mix",

@@ -72,7 +72,7 @@ def opened(
 ) -> Generator[deque[tuple[int, Partition]], None, None]:
     with contextlib.ExitStack() as stack:
         for each in pipeline.inputs:
-            stack.callback(each.source.client.close_idle)
+            stack.callback(each.source.close_idle)
         partitions = deque[tuple[int, Partition]]()
         for number, cursor in assignment.cursors.items():
             partition = open_partition(pipeline, assignment.state, assignment.rank, number, cursor, context)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from shardscope.formats.base import RUN_BYTES, Damaged, Position, Run, ScannedFormat
+from shardscope.formats.base import RUN_BYTES, Damaged, Position, Run
 from shardscope.pipeline.memory import Memory
 from shardscope.pipeline.windows import Feed, OpenWindow
 from shardscope.plan import stable
@@ -170,7 +170,8 @@ class _Lane:
         )
         self._objects = source.chunks(starts, settings, memory.parking if crowded else None)
         self._objects.start()
-        self._runs: Iterator[Run] | None = None
+        self._settings = settings
+        self._runs: Generator[Run, None, None] | None = None
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -178,11 +179,12 @@ class _Lane:
 
     def read(self) -> tuple[list[Any], int]:
         """The next run's records, and about how many bytes they take."""
-        format = self._source.format
-        assert isinstance(format, ScannedFormat)
         while self._finished < len(self._shards):
-            url = stages.clock().url = public_url(self._source.files[self._shards[self._finished]].url)
-            self._runs = self._runs or format.scan(self._chunks(), url, self._position, self._run_bytes)
+            shard = self._shards[self._finished]
+            url = stages.clock().url = public_url(self._source.files[shard].url)
+            self._runs = self._runs or self._source.scan(
+                shard, self._chunks(), self._position, self._run_bytes, self._settings
+            )
             run = next(self._runs, None)
             if run is None:
                 self._next_shard()
@@ -194,11 +196,13 @@ class _Lane:
                     self._source.doubt(url)
                 if getattr(run.records[-1], "ends_shard", False):
                     self._next_shard()
-                return run.records, size
+                return run.records, int(size * self._source.weight)
         self.ended = True
         return [], 0
 
     def close(self) -> None:
+        if self._runs:
+            self._runs.close()
         self._objects.close()
 
     def _chunks(self) -> Iterator[memoryview]:
@@ -210,4 +214,6 @@ class _Lane:
                 yield from chunk.pieces(_CROWDED_CHUNK_BYTES)
 
     def _next_shard(self) -> None:
+        if self._runs:
+            self._runs.close()
         self._finished, self._position, self._runs = self._finished + 1, Position(), None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
-from shardscope.formats.base import Damaged, Position, ScannedFormat
+from shardscope.formats.base import RUN_BYTES, Damaged, Position, ScannedFormat
 from shardscope.formats.files import Files
 from shardscope.formats.numbered import NumberedFormat
 from shardscope.sources.microshards import microshard_reader
@@ -98,14 +98,13 @@ def records_of(source: Source, shards: Iterable[int]) -> Records:
 
 
 def _scanned_records(source: Source, shards: Iterable[int]) -> Records:
-    assert isinstance(source.format, ScannedFormat)
-    shards = list(shards)
-    with contextlib.closing(
-        source.chunks(((shard, 0) for shard in shards), source.client.read_ahead)
-    ) as objects:
+    shards, settings = list(shards), source.client.read_ahead
+    with contextlib.closing(source.chunks(((shard, 0) for shard in shards), settings)) as objects:
         for shard in shards:
-            for run in source.format.scan(objects.next_object(), source.files[shard].url, Position()):
-                yield from run.records
+            runs = source.scan(shard, objects.next_object(), Position(), RUN_BYTES, settings)
+            with contextlib.closing(runs):
+                for run in runs:
+                    yield from run.records
 
 
 def first_records(source: Source, count: int) -> list[Any]:

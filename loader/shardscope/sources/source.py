@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from rich import filesize
 
 from shardscope.cache.cache import CATALOG_PREFIX, CacheAccess
 from shardscope.errors import CorruptDataError, ObjectChangedError
-from shardscope.formats.base import FormatOptions
+from shardscope.formats.base import FormatOptions, Position, Run, ScannedFormat
 from shardscope.formats.reader import Pieces
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
@@ -50,6 +50,8 @@ def split_options(options: DatasetOptions) -> tuple[FormatOptions, Options]:
 
 
 class Source:
+    weight = 1.0  # the bytes that are read for each byte of `files`: more in a join
+
     def __init__(
         self,
         client: Client,
@@ -128,7 +130,7 @@ class Source:
 
         None if `content_id` rests on hashes of all the bytes already, or if the store is out of reach.
         """
-        if not (self._fingerprinted or self._has_hashes()):
+        if not (self._fingerprinted or self.has_hashes()):
             self._fingerprint = fingerprint_of(self.client, self.files, self._cache, self._offline)
         self._fingerprinted = True
         return self._fingerprint
@@ -140,6 +142,16 @@ class Source:
         settings = dataclasses.replace(settings, range_bytes=self.range_bytes(settings))
         objects = ((self.files[shard], start) for shard, start in starts)
         return ChunkedObjects(self.client, objects, settings, self if self._cache else None, adapt=adapt)
+
+    def scan(
+        self, shard: int, chunks: Iterator[memoryview], start: Position, run_bytes: int, settings: ReadAhead
+    ) -> Generator[Run, None, None]:
+        """The records in a shard's `chunks`. `settings` are those that the chunks are read with."""
+        assert isinstance(self.format, ScannedFormat)
+        yield from self.format.scan(chunks, self.files[shard].url, start, run_bytes)
+
+    def close_idle(self) -> None:
+        self.client.close_idle()
 
     def range_bytes(self, settings: ReadAhead) -> int:
         return self._scan_range if self._cache else settings.range_bytes
@@ -249,7 +261,7 @@ class Source:
         _, shard, microshard = self.locate(int(self.manifest.table["length"].argmax()))
         return min(microshard.length, shard.blocks.size) if shard.blocks else microshard.length
 
-    def _has_hashes(self) -> bool:
+    def has_hashes(self) -> bool:
         ends = map(self.locate, (0, len(self.manifest) - 1)) if self.manifest else ()
         hashes = [self.format.expected_hash(shard, microshard) for _, shard, microshard in ends]
         return bool(hashes) and all(hashes)

@@ -1,0 +1,82 @@
+"""From datasets over parallel shards to the one dataset that reads them together."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shardscope.errors import ConfigurationError
+from shardscope.formats.tar import Tar
+from shardscope.pipeline import revisions
+from shardscope.pipeline.dataset import Dataset, Splitting
+from shardscope.pipeline.definition import BLOCK_BYTES, Branches, Input, Pipeline
+from shardscope.plan import stable
+from shardscope.sources.joined import JoinedSource
+from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.redact import printable
+
+
+def joined(parts: Mapping[str, Dataset], name: str) -> Dataset:
+    pipelines = {key: part.pipeline for key, part in parts.items()}
+    commits = {key: own for each in pipelines.values() for key, own in revisions.commits_of(each).items()}
+    pipeline = _pipeline(pipelines, printable(str(name)), commits)
+    loaders.get().parts[pipeline.name].update(each.name for each in pipelines.values())
+    splitting = {
+        field.name: _agreed(field.name, (getattr(part.splitting, field.name) for part in parts.values()))
+        for field in dataclasses.fields(Splitting)
+    }
+    return Dataset(pipeline, Splitting(**splitting))
+
+
+def _pipeline(parts: Mapping[str, Pipeline], name: str, commits: Mapping[str, str]) -> Pipeline:
+    """`commits` are for the parts that are on the hub."""
+    parts = {key: revisions.at(part, commits) for key, part in parts.items()}
+    inputs = {key: _plain_input(key, part) for key, part in parts.items()}
+    source = JoinedSource({key: each.source for key, each in inputs.items()}, name)
+    transforms = {key: each.transform for key, each in inputs.items() if each.transform}
+    input = Input(
+        source,
+        functools.partial(_transformed, transforms) if transforms else None,
+        _agreed("on_error", ("skip" if each.skip else "raise" for each in inputs.values())) == "skip",
+        _agreed("seed", (each.seed for each in inputs.values()), 0),
+        max(each.window_bytes or 0 for each in inputs.values()) or None,
+        branches=Branches(commits, functools.partial(_pipeline, parts, name)) if commits else None,
+    )
+    extent = {
+        setting: _agreed(setting, (getattr(part, setting) for part in parts.values()), default)
+        for setting, default in (
+            ("batches_per_epoch", None),
+            ("partitions", None),
+            ("block_bytes", BLOCK_BYTES),
+        )
+    }
+    view_id = stable.digest("join", [parts[key].view_id for key in source.largest_first])[:32]
+    return Pipeline(name, view_id, input, **extent)
+
+
+def _plain_input(key: str, part: Pipeline) -> Input:
+    if part.input is None or part.stages or part.input.selection is not None:
+        raise ConfigurationError(
+            f"{key!r} is a mix, a split or a lease, or has stages. Join plain datasets, and apply the rest "
+            "to the join. A part may have a transform=."
+        )
+    if not isinstance(part.input.source.format, Tar):
+        raise ConfigurationError(
+            f"join() pairs the samples of tars by key, and the format of {key!r} is "
+            f"{part.input.source.format.name}."
+        )
+    return part.input
+
+
+def _agreed(setting: str, values: Iterable[Any], default: Any = None) -> Any:
+    """The one value that the parts give, besides the default."""
+    given = set(values) - {default}
+    if len(given) > 1:
+        raise ConfigurationError(
+            f"The parts of a join disagree on {setting}: {sorted(given)}. Make them agree."
+        )
+    return given.pop() if given else default
+
+
+def _transformed(transforms: Mapping[str, Callable[[Any], Any]], sample: dict[str, Any]) -> dict[str, Any]:
+    return sample | {key: transform(sample[key]) for key, transform in transforms.items()}
