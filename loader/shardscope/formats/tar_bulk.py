@@ -15,11 +15,12 @@ def ordinary_members(view: memoryview, base: int, max_bytes: int) -> tuple[list[
     """Names, data and end offsets of the members from the start of `view`, which lies at `base`."""
     blocks = np.frombuffer(view[: len(view) & -BLOCK], np.uint8).reshape(-1, BLOCK)
     at = np.flatnonzero(blocks[:, 257:261].view("<u4")[:, 0] == _MAGIC)
-    headers = blocks[at]
+    headers = blocks.take(at, axis=0)
     size_digits, sum_digits = headers[:, 124:135] - 48, headers[:, 148:154] - 48
     sizes = size_digits @ _SIZE_PLACES
     ends = at + 1 + (sizes + BLOCK - 1) // BLOCK
-    sums = headers.sum(axis=1, dtype=np.uint32) - headers[:, 148:156].sum(axis=1) + 8 * ord(" ")
+    # Sixteen bits are quicker, and a header whose sum needs more is left to the careful way.
+    sums = headers.sum(axis=1, dtype=np.uint16) - headers[:, 148:156].sum(axis=1) + 8 * ord(" ")
     ordinary = (
         (at == np.concatenate([[0], ends[:-1]]))  # not a header inside some member's data
         & (ends <= len(blocks))
@@ -32,7 +33,8 @@ def ordinary_members(view: memoryview, base: int, max_bytes: int) -> tuple[list[
         & (headers[:, 345] == 0)  # no prefix to the name
     )
     count = len(at) if ordinary.all() else int(ordinary.argmin())
-    raw_names = np.ascontiguousarray(headers[:count, :100]).view("S100")[:, 0].tolist()
+    width = 100 if headers[:count, 32:100].any() else 32  # most names are short, and padding costs time
+    raw_names = np.ascontiguousarray(headers[:count, :width]).view(f"S{width}")[:, 0].tolist()
     names = b"\0".join(raw_names).decode("utf-8", "surrogateescape").split("\0")
     if len(names) != count:  # there are none, or one has litter after its end
         return [], [], []

@@ -44,16 +44,24 @@ class SharedInHand(InHand):
         self._bytes = memoryview(self._page).cast("B")
         self.index = self._bytes[:_HEAD].cast("q")
         self.index[0] = NO_ITEM
+        self._ids: list[SampleId] | None = None
+        self._pickled = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedInHand, (self._page,)
 
     def hold(self, items: Sequence[Item]) -> None:
-        data = pickle.dumps([id[:2] for _, id in items])
-        if len(data) <= _PAGE_BYTES - _HEAD:
-            self._bytes[_HEAD : _HEAD + len(data)] = data
-        else:
-            self.hold(items[: len(items) // 2])
+        if (ids := [id for _, id in items]) == self._ids:
+            return
+        self._ids, self._pickled = ids, pickle.dumps(ids)
+        data, count = self._pickled, len(ids)
+        while len(data) > _PAGE_BYTES - _HEAD:
+            data, count = pickle.dumps([id[:2] for id in ids[:count]]), count // 2
+        self._bytes[_HEAD : _HEAD + len(data)] = data
+
+    def pickled(self, ids: list[SampleId]) -> bytes:
+        """A batch's ids have mostly been pickled for `hold` already."""
+        return self._pickled if ids == self._ids else pickle.dumps(ids)
 
     def read(self) -> tuple[SampleId | None, bool]:
         """The sample, and whether it is only the first of several that went into one call."""

@@ -177,7 +177,7 @@ class _Worker:
         if delivery is None:
             return None
         try:
-            return self._memory.pack((*delivery[:-1], pickle.dumps(delivery.ids)))
+            return self._memory.pack((*delivery[:-1], self._in_hand.pickled(delivery.ids)))
         except Exception as cause:
             error = handover.unpicklable(delivery.batch, cause)
             error.add_note(f"The batch starts with the sample {described(delivery.ids[0])}.")
