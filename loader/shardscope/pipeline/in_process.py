@@ -1,11 +1,13 @@
 """Runs a pass without workers."""
 
 import contextlib
+import threading
 from collections.abc import Generator, Iterator
 from time import perf_counter
 
 from shardscope.pipeline import seeding
 from shardscope.pipeline.deliveries import Delivery
+from shardscope_telemetry.emit import events
 
 _SMALL_BATCH = 8
 _GROUP_SECONDS = 0.001
@@ -16,6 +18,12 @@ def keeping_generators(deliveries: Generator[Delivery, None, None], batch_size: 
 
     Saving and restoring its generators costs more than a few samples do, so small batches share that.
     """
+    if threading.current_thread() is not threading.main_thread():
+        events.note_once(
+            "warning",
+            "Without workers, the loader borrows the global random generators while it makes a batch. If "
+            "another thread draws from them meanwhile, its draws can repeat: use num_workers=1 or more.",
+        )
     with contextlib.closing(deliveries):
         while True:
             ready: list[Delivery] = []
