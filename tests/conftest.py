@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -109,6 +110,12 @@ def minio(monkeypatch, minio_endpoint):
     apply(monkeypatch, fresh.env())
     yield fresh
     fresh.client.close()
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, and each time would walk the half million objects that imports leave."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -9,6 +9,7 @@ from PIL import Image
 import shardscope
 from shardscope.testing import tar_bytes
 from tests.support import REPOSITORY, run_python
+from tests.support.preloaded import python_with_torch
 from tests.support.shards import write_shards
 
 PAGES = [
@@ -28,13 +29,24 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.fixture(scope="module")
+def run_script():
+    with python_with_torch() as run:
+        yield run
+
+
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES[1:])], ids=lambda page: page.name)
-def test_the_code_on_each_page_runs(page, store, tmp_path):
+def test_the_code_on_each_page_runs(page, store, tmp_path, run_script):
     shardscope.index(write_shards(store, [50] * 4))
     (tmp_path / "page.py").write_text(code_of(page))
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": tmp_path}
-    result = run_python(tmp_path / "page.py", cwd=tmp_path, env=offline, check=False)
-    assert result.returncode == 0, result.stderr
+    run_script(tmp_path / "page.py", offline)
+
+
+def test_code_that_fails_is_noticed(tmp_path, run_script):
+    (tmp_path / "page.py").write_text("import shardscope; shardscope.StreamingDataset('absent')")
+    with pytest.raises(AssertionError, match="NotFoundError"):
+        run_script(tmp_path / "page.py")
 
 
 def photo(number):

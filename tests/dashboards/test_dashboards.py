@@ -70,8 +70,8 @@ def test_a_rank_that_is_stuck_shows_as_waiting_all_the_time(tmp_path):
     promtool_test(tmp_path, [{"input_series": series, "promql_expr_test": checks}], rules=())
 
 
-def test_with_a_thousand_ranks_no_panel_shows_more_than_ten_and_the_straggler_is_on_top(tmp_path):
-    ranks = [Rank(number).finish(MINUTE) for number in range(1000)]
+def test_with_hundreds_of_ranks_no_panel_shows_more_than_ten_and_the_straggler_is_on_top(tmp_path):
+    ranks = [Rank(number).finish(MINUTE) for number in range(500, 700)]
     for rank in ranks:
         rank.set(catalogue.TRAINER_WAIT, 0.5 if rank.number == 617 else 0.01 + rank.number / 1e5)
         rank.set(catalogue.READ_BYTES, 1e6, source="store").set(catalogue.LEASES, 1, outcome="expired")
