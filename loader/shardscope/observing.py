@@ -8,6 +8,7 @@ from shardscope.errors import ConfigurationError
 from shardscope_telemetry.emit.runtime import runtime
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import SpanProcessor
     from prometheus_client import CollectorRegistry
 
 
@@ -18,6 +19,9 @@ def observe(
     registry: "CollectorRegistry | None" = None,
     record: str | os.PathLike[str] | None = None,
     run: str | None = None,
+    span_processor: "SpanProcessor | None" = None,
+    gpu_hour_cost: float | None = None,
+    batches_per_step: int | None = None,
 ) -> str | None:
     """Start this rank's receiver and outputs, and return the URL of its `/metrics` if it serves one.
 
@@ -29,7 +33,18 @@ def observe(
         registry: The application's `prometheus_client` registry, to add the metrics to.
         record: A folder for the run record, which `shardscope report` reads.
         run: The `run` label, which should be the same on every rank of a job.
+        span_processor: One of the application's OpenTelemetry pipeline, to be given every span.
+        gpu_hour_cost: The price of one rank for an hour, which the run record keeps.
+        batches_per_step: The batches in one optimizer step, with gradient accumulation; 1 at first.
     """
+    if batches_per_step is not None:
+        batches_per_step = checks.whole_number("batches_per_step", batches_per_step, 1)
+    if gpu_hour_cost is not None:
+        checks.positive("gpu_hour_cost", gpu_hour_cost)
+    if span_processor is not None and not callable(getattr(span_processor, "on_end", None)):
+        raise ConfigurationError(
+            f"span_processor must be an OpenTelemetry SpanProcessor, not {span_processor!r}."
+        )
     if prometheus_port is not None:
         prometheus_port = checks.whole_number("prometheus_port", prometheus_port)
         if prometheus_port > 65535:
@@ -45,6 +60,9 @@ def observe(
         "registry": registry,
         "record": None if record is None else _record_folder(record),
         "run": run,
+        "span_processor": span_processor,
+        "gpu_hour_cost": gpu_hour_cost,
+        "batches_per_step": batches_per_step,
     }
     rank = runtime.get().as_rank(**{name: value for name, value in chosen.items() if value is not None})
     return getattr(rank.outputs.get("prometheus"), "url", None) if rank else None

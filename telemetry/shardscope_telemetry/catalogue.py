@@ -197,8 +197,67 @@ TRAINER_WAITING = Metric(
 WAIT_CAUSES = Metric(
     "shardscope_trainer_wait_cause_seconds_total",
     "counter",
-    "The trainer's waiting, shared out among the stages that the workers were in at the time.",
+    "The trainer's waiting, by the stage that the awaited worker was in. It is booked as it passes.",
     {"stage": (*STAGE_SECONDS.labels["stage"], "other")},
+)
+# The words of `diagnose().cause` that time is booked to. `memory` costs none until a worker dies.
+CAUSES = (
+    *("throttled", "outage", "slow_object", "bandwidth", "credentials", "slow_stage", "slow_sample"),
+    *("hang", "cpu", "worker_died", "shared_memory", "other_rank", "startup"),
+)
+TRAINER_LOST = Metric(
+    "shardscope_trainer_lost_seconds_total",
+    "counter",
+    "Time that this rank lost to waiting for batches, by cause. It is booked as it passes.",
+    {"cause": CAUSES},
+)
+JOB_WAIT = Metric(
+    "shardscope_job_wait_seconds_total",
+    "counter",
+    "The job's lost time: the longest wait of any rank, summed over optimizer steps. From rank 0 only, "
+    "and with several ranks only if they have a process group.",
+    {"cause": tuple(cause for cause in CAUSES if cause != "other_rank")},
+    per_dataset=False,
+)
+INFO = Metric(
+    "shardscope_info",
+    "gauge",
+    "Always 1. `attempt` counts the launcher's restarts, and `device` is empty until the job uses a GPU.",
+    dict.fromkeys(("host", "local_rank", "world_size", "device", "version", "attempt"), ()),
+    per_dataset=False,
+)
+WORKERS = Metric("shardscope_workers", "gauge", "The loader's live worker processes.")
+WORKER_CPU = Metric("shardscope_worker_cpu_seconds_total", "counter", "CPU time of the workers.")
+WORKER_QUEUED = Metric(
+    "shardscope_worker_run_queue_seconds_total",
+    "counter",
+    "Time that the workers could have run but had no core. Linux only.",
+)
+WORKER_MEMORY = Metric("shardscope_worker_memory_bytes", "gauge", "Resident memory of the workers together.")
+MEMORY_GROWTH = Metric(
+    "shardscope_worker_memory_growth_bytes_per_second",
+    "gauge",
+    "Steady growth of the workers' memory that their buffers do not explain; 0 without a leak.",
+)
+MEMORY_AVAILABLE = Metric(
+    "shardscope_memory_available_bytes",
+    "gauge",
+    "Memory left before the host or the cgroup runs out.",
+    per_dataset=False,
+    combine=min,
+)
+CORES = Metric(
+    "shardscope_cores",
+    "gauge",
+    "The cores that this rank can have, by its affinity, its cgroup's quota and the other ranks on its host.",
+    per_dataset=False,
+    combine=min,
+)
+BATCHES_READY = Metric("shardscope_batches_ready", "gauge", "Batches that wait for the trainer.")
+SHARED_MEMORY_MISSES = Metric(
+    "shardscope_shared_memory_misses_total",
+    "counter",
+    "Batches that found no room in shared memory, and left their worker by a slower way.",
 )
 WATCHED_WAIT = Metric(
     "shardscope_watched_wait_seconds_total",
@@ -261,7 +320,7 @@ OPERATION = SpanKind(
 )
 RETRY = SpanKind(
     "shardscope.retry",
-    "A retry.",
+    "A retry, with its backoff.",
     "its stream or operation; none for a wrong hash, which shows only after the stream has ended",
     ("dataset", "url", "reason", "attempt", "offset", "backoff", "cause"),
     counts=RETRIES,
@@ -309,9 +368,15 @@ WORKER_RESTART = SpanKind(
     "shardscope.worker.restart",
     "A dead worker replaced; `sample` and `url` say what it was working on.",
     "its epoch",
-    ("dataset", "reason", "partition", "signal", "exit_code", "sample", "url"),
+    ("dataset", "reason", "dead_worker", "partition", "signal", "exit_code", "memory_bytes", "sample", "url"),
     counts=WORKER_RESTARTS,
     level="warning",
+)
+STALL = SpanKind(
+    "shardscope.stall",
+    "A worker while a batch is overdue; `awaited` marks the one that owes it. The warning is one line for all.",
+    "its epoch",
+    ("dataset", "awaited", "stage", "sample", "url", "line", "stack"),
 )
 _TREE = ("url", "object_id", "direction", "objects", "bytes", "outcome")
 PUSH = SpanKind("shardscope.objects.push", "A tree pushed.", _APPLICATION, _TREE, OBJECT_TREES, "info")

@@ -1,7 +1,9 @@
 """Who this process is: run, rank and worker."""
 
+import functools
 import multiprocessing
 import os
+import socket
 import sys
 import time
 from dataclasses import dataclass
@@ -68,6 +70,35 @@ def placement() -> Placement:
         rank, size = (_from_torch("torch.distributed", each) for each in ("get_rank", "get_world_size"))
     # LOCAL_RANK wins: the innermost launcher sets it, while a scheduler's own variable is inherited.
     return Placement(rank, size, _number("LOCAL_RANK", found.local_rank if found else rank))
+
+
+def ranks_on_host() -> int:
+    for variable in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
+        if count := _number(variable, 0):
+            return count
+    place = placement()
+    if nodes := _number("SLURM_STEP_NUM_NODES", _number("SLURM_JOB_NUM_NODES", 0)):
+        return -(-place.world_size // nodes)
+    on_loopback = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    return place.world_size if on_loopback else min(place.local_rank + 1, _number("LOCAL_RANK", 0) + 1)
+
+
+@functools.cache
+def version() -> str:
+    return str(getattr(sys.modules.get("shardscope"), "__version__", "unknown"))
+
+
+def info() -> dict[str, str]:
+    """The labels of `shardscope_info`. Asking for the device never starts CUDA."""
+    place = placement()
+    return {
+        "host": socket.gethostname(),
+        "local_rank": str(place.local_rank),
+        "world_size": str(place.world_size),
+        "device": "cuda" if _from_torch("torch.cuda", "is_initialized") else "",
+        "version": version(),
+        "attempt": str(_number("TORCHELASTIC_RESTART_COUNT", 0) + _number("SLURM_RESTART_COUNT", 0)),
+    }
 
 
 def worker() -> int | None:

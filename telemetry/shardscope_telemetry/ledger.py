@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shardscope_telemetry.catalogue import METRICS, Metric
+from shardscope_telemetry.catalogue import JOB_WAIT, METRICS, Metric
 from shardscope_telemetry.loaders import loaders
 
 # The metric's name, then its label values in the order of `Metric.label_names`.
@@ -94,7 +94,7 @@ class Ledger:
     def start_at_zero(self, dataset: str) -> None:
         """Create every counter series, since `increase()` cannot see one that is born at 1."""
         for metric in METRICS.values():
-            if metric.kind == "counter":
+            if metric.kind == "counter" and metric is not JOB_WAIT:  # which only rank 0 has
                 for values in itertools.product(*metric.labels.values()):
                     self.add(metric, 0, dict(zip(metric.labels, values, strict=True), dataset=dataset))
 

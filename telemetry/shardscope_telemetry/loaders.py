@@ -1,13 +1,31 @@
 """What a rank knows of its loaders, by the name of their dataset."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from shardscope_telemetry.process import PerProcess
+
+
+class Setup(NamedTuple):
+    """The settings in force, which advice is computed from. The default stands for a loader that is not ours."""
+
+    workers: int = 0
+    partitions: int | None = None  # this rank's, where the user has fixed their number
+    shards: int | None = None  # this rank's, where there is no manifest to split them by
+    persistent: bool = False
+    prefetch: int = 0
+    connections: int = 0
+    budget_bytes: int = 0
+    range_bytes: int = 0
+    window_bytes: int = 0
+    cached: bool = False
+    outage_seconds: float = 0.0
 
 
 class Loaders:
     def __init__(self) -> None:
         self.workers: dict[str, int] = {}
+        self.setups: dict[str, Setup] = {}
         self.parts = defaultdict[str, set[str]](set)  # a mix's datasets, or the loaders inside a watched one
 
     def family(self, dataset: str) -> set[str]:

@@ -41,3 +41,6 @@ class Settings:
     registry: Any = None
     record: str | None = None
     run: str | None = None
+    span_processor: Any = None
+    batches_per_step: int = 1
+    gpu_hour_cost: float | None = None

@@ -1,10 +1,12 @@
 """A ledger's totals under names that people read."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.steps import Member, Steps
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,20 @@ def stats_of(ledger: Ledger, seconds: float) -> Stats:
         worker_restarts=count(metrics.WORKER_RESTARTS),
         samples_filtered=count(metrics.SAMPLES_FILTERED),
     )
+
+
+def by_label(ledger: Ledger, metric: metrics.Metric, label: str) -> dict[str, float]:
+    """The totals that are not zero, the greatest first."""
+    totals: dict[str, float] = {}
+    for labels, row in ledger.select(metric):
+        if row[-1] > 0:
+            totals[labels[label]] = totals.get(labels[label], 0.0) + row[-1]
+    return dict(sorted(totals.items(), key=lambda each: -each[1]))
+
+
+def member_of(host: str, ledger: Ledger, steps: Sequence[Steps]) -> Member:
+    stage = next(iter(by_label(ledger, metrics.WAIT_CAUSES, "stage")), "other")
+    return Member(host, stage, ledger.total(metrics.TRAINER_WAIT) + ledger.total(metrics.TRAINER_STEP), steps)
 
 
 @dataclass

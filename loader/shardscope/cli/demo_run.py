@@ -51,6 +51,8 @@ class Outcome:
             **plain,
             "faults": faults,
             "bottleneck": self.diagnosis.bottleneck,
+            "cause": self.diagnosis.cause,
+            "advice": self.diagnosis.advice,
             "report": str(self.report),
         }
 

@@ -28,6 +28,7 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Turn a run record into one HTML page, and a trace for Perfetto."""
+    from shardscope_telemetry.explain.recorded import judge_run
     from shardscope_telemetry.report import page, perfetto
 
     records, remarks = read_run(folder, run)
@@ -35,14 +36,18 @@ def report(
     _write(output, page.page(records))
     if trace:
         _write(trace, json.dumps(perfetto.trace(records)))
-    slowest, found = page.slowest(records)
+    slowest, found = judge_run(records)
     if len(records) > 1:
-        remarks.append(f"The verdict is that of rank {slowest.rank}, which waited most.")
+        why = "failed first" if slowest.ending.outcome == "failed" else "waited most"
+        remarks.append(f"The verdict is that of rank {slowest.rank} on {slowest.host}, which {why}.")
     result = {
         "run": records[0].run,
         "ranks": sorted({record.rank for record in records}),
         "bottleneck": found.bottleneck,
+        "cause": found.cause,
         "waiting_share": found.waiting_share,
+        "job_waiting_share": found.job_waiting_share,
+        "ending": slowest.ending._asdict(),
         "page": str(output),
         "trace": trace and str(trace),
         "remarks": remarks,

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from shardscope.errors import ConfigurationError
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.collect.causes import WINDOW_SECONDS
-from shardscope_telemetry.explain.diagnosis import NOTICEABLE_SHARE, judge
+from shardscope_telemetry.collect.causes import with_unfinished_wait
+from shardscope_telemetry.explain.verdict import NOTICEABLE_SHARE, judge
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.redact import printable, public_url
 from shardscope_telemetry.report.markup import duration
@@ -40,6 +40,7 @@ class Row:
     reconnects: int
     keys_expire_in_seconds: float | None
     refresh_failing: bool
+    cause: str = "none"
 
 
 def _metrics_url(given: str) -> str:
@@ -56,15 +57,10 @@ def _metrics_url(given: str) -> str:
 
 
 def _row(run: str, rank: str, now: Ledger, before: Ledger, seconds: float) -> Row:
-    interval = now - before
-    recent, total = stats_of(interval, seconds), stats_of(now, 0)
-    current_wait = now.total(catalogue.TRAINER_WAITING)
-    # A wait is counted when it ends, so a rank that is stuck would otherwise seem not to wait at all.
-    waited = max(0.0, recent.wait_seconds + current_wait - before.total(catalogue.TRAINER_WAITING))
+    interval = with_unfinished_wait(now) - with_unfinished_wait(before)
+    recent, total, found = stats_of(interval, seconds), stats_of(now, 0), judge(interval)
+    current_wait, waited = now.total(catalogue.TRAINER_WAITING), max(recent.wait_seconds, 0.0)
     timed = waited + recent.step_seconds
-    bottleneck = judge(interval).bottleneck
-    if bottleneck == "none" and current_wait >= WINDOW_SECONDS and waited >= NOTICEABLE_SHARE * timed:
-        bottleneck = "unknown"  # a wait's cause is known when it ends
     expiry = now.total(catalogue.CREDENTIAL_EXPIRY)
     return Row(
         run=run,
@@ -72,7 +68,8 @@ def _row(run: str, rank: str, now: Ledger, before: Ledger, seconds: float) -> Ro
         MBps=(recent.bytes_read + recent.cache_bytes_read) / 1e6 / seconds if seconds else None,
         samples_per_second=recent.samples / seconds if seconds else None,
         waiting_share=waited / timed if timed else None,
-        bottleneck=bottleneck,
+        bottleneck=found.bottleneck,
+        cause=found.cause,
         current_wait_seconds=current_wait,
         retries=total.retries,
         reconnects=total.watchdog_reconnects,
@@ -143,7 +140,7 @@ def view(rows: list[Row], problems: dict[str, str]) -> Group:
     for heading in ("rank", "MB/s", "samples/s", "waiting", "on", "retries", "reconnects", "keys left"):
         table.add_column(heading, justify="left" if heading in ("rank", "on") else "right", overflow="fold")
     for row in rows:
-        cause = "" if row.bottleneck == "none" else row.bottleneck
+        cause = {"none": "", "slow_stage": row.bottleneck, "bandwidth": "storage"}.get(row.cause, row.cause)
         table.add_row(
             Text(printable(f"{row.run} {row.rank}" if len(runs) > 1 else row.rank)),
             _number(row.MBps, ",.1f"),
@@ -152,7 +149,9 @@ def view(rows: list[Row], problems: dict[str, str]) -> Group:
                 _number(row.waiting_share, ".0%"),
                 "yellow" if (row.waiting_share or 0) >= NOTICEABLE_SHARE else "green",
             ),
-            f"no batch for {row.current_wait_seconds:.0f} s" if row.current_wait_seconds >= 5 else cause,
+            f"{cause} no batch for {row.current_wait_seconds:.0f} s".strip()
+            if row.current_wait_seconds >= 5
+            else cause,
             f"{row.retries:,}",
             f"{row.reconnects:,}",
             _keys(row),

@@ -6,9 +6,10 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError, ShardscopeError, TransformError
 from shardscope.pipeline import seeding
-from shardscope.pipeline.context import ALL_ITEMS, NO_ITEM, Context, Item, SampleId
+from shardscope.pipeline.context import Context, Item, SampleId
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
+from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM
 
 
 class KillingSampleError(TransformError, RuntimeError):
@@ -84,7 +85,7 @@ class Caller:
         self.context.in_hand.index[0], stages.clock().url = 0, item[1][1]
 
     def let_go(self) -> None:
-        self.context.in_hand.index[0] = NO_ITEM
+        self.context.in_hand.index[0], self.context.in_hand.items = NO_ITEM, ()
 
     def without_fatal(self, items: list[Item]) -> list[Item]:
         """Samples that kill workers never get as far as the user's code again."""

@@ -9,14 +9,14 @@ from typing import Any
 
 from shardscope.pipeline.memory import Memory
 from shardscope_telemetry.catalogue import Metric
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.ledger import Tally
+from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM
 
 # The sample's name and the URL of its shard; where those leave doubt, also its source's name and its place.
 SampleId = tuple[Any, ...]
 Item = tuple[Any, SampleId]  # a sample, or what stages have made of it
 
-NO_ITEM, ALL_ITEMS = -1, -2
 _PAGE_BYTES = 1 << 16
 _HEAD = 8
 
@@ -27,13 +27,19 @@ def joined(ids: list[SampleId]) -> SampleId:
 
 
 class InHand:
-    """Which samples the user's code is working on. This one tells nobody."""
+    """Which samples the user's code is working on. Other threads of this process can read it."""
+
+    items: Sequence[Item] = ()
 
     def __init__(self) -> None:
         self.index: Any = [NO_ITEM]  # its first entry is a place among the ids, or one of the constants
 
     def hold(self, items: Sequence[Item]) -> None:
-        pass
+        self.items, stages.clock().status.in_hand = items, self
+
+    def read(self) -> tuple[SampleId | None, bool]:
+        index, items = self.index[0], self.items
+        return (items[max(index, 0)][1] if index != NO_ITEM and items else None), index == ALL_ITEMS
 
 
 class SharedInHand(InHand):
@@ -51,6 +57,7 @@ class SharedInHand(InHand):
         return SharedInHand, (self._page,)
 
     def hold(self, items: Sequence[Item]) -> None:
+        self.items = items
         if (ids := [id for _, id in items]) == self._ids:
             return
         self._ids, self._pickled = ids, pickle.dumps(ids)

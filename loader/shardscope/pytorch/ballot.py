@@ -18,7 +18,7 @@ from shardscope.errors import ConfigurationError
 from shardscope.pipeline.definition import Pipeline
 from shardscope.plan import stable
 from shardscope.plan.state import PassState
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit import events, trainer
 
 _YES = 1 << 32  # a round's counter holds the votes in its low bits, and the yeses above them
 _KEPT_ROUNDS = 4096
@@ -113,6 +113,7 @@ class StoreBallot:
                     "Waiting for another rank's batch. If that rank has left its loop but keeps the "
                     "iterator, it must close() it.",
                 )
+            trainer.waits_for("other_rank")
             time.sleep(pause := min(pause * 1.5, 0.02))
         self._agreed = max(self._agreed, round)
         if self._tidies and round >= _KEPT_ROUNDS:

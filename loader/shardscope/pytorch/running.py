@@ -14,6 +14,7 @@ from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
 from shardscope.pipeline.streams import calls_user_code
 from shardscope.plan import stable
+from shardscope.pytorch.settings_in_force import describe
 from shardscope.workers import torch_internals
 from shardscope.workers.pool import Pool
 from shardscope.workers.process import Setup
@@ -41,6 +42,7 @@ class Running:
         assignment: Assignment,
         on_arrival: Callable[[Delivery], None] | None,
     ) -> Generator[Delivery, None, None]:
+        describe(loader, pipeline, assignment.state.layout)
         pin = torch_internals.pinner() if loader.pin_memory else None
         collation = Collation(
             loader.collate_fn, default_collate, loader.batch_size is not None, pipeline.gives_batches

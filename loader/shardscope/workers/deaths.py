@@ -7,7 +7,7 @@ from shardscope.errors import ShardscopeError
 from shardscope.pipeline.calls import described
 from shardscope.pipeline.context import SampleId
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit import events, monitor
 
 _FATAL = 3  # deaths with the same sample in hand
 _HOPELESS = 6  # deaths in a row that gave no batch and found no sample at fault
@@ -52,6 +52,8 @@ class Deaths:
         span = events.Span(catalogue.WORKER_RESTART, events.epoch_of(self._dataset), dataset=self._dataset)
         span.end(
             reason="signal" if name else "exit",
+            dead_worker=worker,
+            memory_bytes=monitor.last_memory(self._dataset, worker),
             partition=partition,
             signal=name,
             exit_code=None if name else code,

@@ -16,6 +16,7 @@ from shardscope.pipeline.context import SharedInHand
 from shardscope.pipeline.deliveries import Assignment, Delivery
 from shardscope.workers import process
 from shardscope.workers.handover import Packed, SharedMemory
+from shardscope_telemetry.emit.monitor import Monitor
 
 
 class WorkerTracebackError(Exception):
@@ -34,6 +35,7 @@ class Inbox:
 class Worker:
     def __init__(self, context: Any, setup: process.Setup, number: int, arrived: threading.Condition) -> None:
         self.number, self.in_hand = number, SharedInHand()
+        self.monitor = Monitor(self.in_hand)
         self.inbox = Inbox(-1, lambda delivery: delivery)
         self.gone = False  # it has closed its end, and all that it sent is in the inbox
         self._code: int | None = None
@@ -41,7 +43,7 @@ class Worker:
         self._connection, theirs = context.Pipe()
         their_lifeline, self._lifeline = context.Pipe(duplex=False)
         process.held_open.get().update((self._connection, self._lifeline))
-        arguments = (setup, number, theirs, their_lifeline, self._memory, self.in_hand)
+        arguments = (setup, number, theirs, their_lifeline, self._memory, self.in_hand, self.monitor)
         self._process = context.Process(
             target=process.work, args=arguments, name=f"shardscope-worker-{number}", daemon=True
         )
@@ -53,6 +55,7 @@ class Worker:
             self._close()
             raise
         self.pid: int = self._process.pid
+        self.monitor.started(setup.pipeline.name, number, self.pid, lambda: len(self.inbox.items))
 
     def listen(self) -> None:
         """Apart from starting, so that no further worker is forked with this thread running."""
@@ -92,7 +95,7 @@ class Worker:
                 copy.shutdown(socket.SHUT_RDWR)
             self._thread.join()
         process.held_open.get().difference_update((self._connection, self._lifeline))
-        for each in (self._connection, self._lifeline, self._memory):
+        for each in (self._connection, self._lifeline, self._memory, self.monitor):
             each.close()
 
     def _receive(self) -> None:

@@ -25,7 +25,7 @@ from shardscope.pipeline.memory import Pieces
 from shardscope.pipeline.spill import Extents
 from shardscope.stream import ranges
 from shardscope.stream.buffers import new_buffer
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit import events, stages
 
 FOLDER = "/dev/shm"
 _WORTH_SHARING = 32 << 10  # less is quicker through the socket
@@ -74,6 +74,8 @@ class SharedMemory:
             pieces.write(array)
             sizes.append(len(pieces[-1]))
         at = self._written_at(pieces) if pieces.size >= _WORTH_SHARING else None
+        if at is None and pieces.size >= _WORTH_SHARING:
+            stages.count_shared_memory_miss()
         return Packed(sizes, b"".join(pieces) if at is None else at)
 
     def unpack(self, packed: Packed) -> Any:

@@ -12,6 +12,7 @@ from shardscope.pipeline.deliveries import Assignment, Delivery
 from shardscope.workers import process
 from shardscope.workers.deaths import Deaths
 from shardscope.workers.handle import Inbox, Worker
+from shardscope_telemetry.emit import trainer
 
 _STOP_SECONDS = 1.0  # for workers to end by themselves, and so to send their last figures
 _FINISH_SECONDS = 5.0  # the same, when all their work is done and nobody is waiting to leave
@@ -58,6 +59,7 @@ class Pool:
                     self._start(assign)
                 worker = self._workers[turns[0] % count]
                 if not (in_order and worker.inbox.items):
+                    trainer.awaits(worker.monitor.maker, worker.number in deaths.in_a_row)
                     worker = self._wait(
                         [worker] if in_order else [self._workers[each % count] for each in turns], timeout
                     )
@@ -79,6 +81,7 @@ class Pool:
         finally:
             delivery = None  # type: ignore[assignment] # or an error would keep this frame alive through a cycle
             if not self.setup.persistent:
+                trainer.waits_for("startup")
                 if self.close.still_active():
                     _stop(self._workers, _STOP_SECONDS if turns else _FINISH_SECONDS)
                 self.close()
@@ -89,6 +92,7 @@ class Pool:
 
     def _start(self, assign: Callable[[Worker], None]) -> None:
         known = len(self._workers)
+        trainer.waits_for("startup")
         try:
             for worker in self._workers:
                 assign(worker)

@@ -25,6 +25,7 @@ from shardscope.pipeline.context import SharedInHand
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
 from shardscope.workers import handover, torch_internals
+from shardscope_telemetry.emit.monitor import Monitor
 from shardscope_telemetry.process import PerProcess
 
 # Schedulers send these to every process of a job, and the trainer may catch them to save a checkpoint.
@@ -89,9 +90,10 @@ def work(
     lifeline: Connection,
     memory: handover.SharedMemory,
     in_hand: SharedInHand,
+    monitor: Monitor,
 ) -> None:
     with contextlib.suppress(_Exit):
-        _Worker(setup, trainer, lifeline, memory, in_hand).serve(number)
+        _Worker(setup, trainer, lifeline, memory, in_hand).serve(number, monitor)
 
 
 class _Worker:
@@ -119,10 +121,11 @@ class _Worker:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def serve(self, number: int) -> None:
+    def serve(self, number: int, monitor: Monitor) -> None:
         setup, failure, own_seeds = self._setup, None, False
         torch_internals.become_worker(number, setup.workers, setup.base_seed, setup.dataset)
         threading.Thread(target=self._listen, name="shardscope-worker", daemon=True).start()
+        monitor.enter()
         if setup.worker_init_fn:
             before = seeding.fingerprint()
             try:

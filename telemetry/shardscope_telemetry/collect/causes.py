@@ -1,22 +1,26 @@
-"""Shares out the trainer's waiting among the stages that caused it.
+"""From what an awaited worker was doing to the cause of the wait. Pure."""
 
-Totals alone would mislead: a costly transform that the workers hide behind the training step outweighs the
-outage that really stopped the trainer. So waiting is matched with stage time a second or so at a time.
-"""
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-
-from shardscope_telemetry.catalogue import STAGE_SECONDS, TRAINER_WAIT, TRAINER_WAITING, WAIT_CAUSES
+from shardscope_telemetry.catalogue import TRAINER_WAIT, TRAINER_WAITING
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.loaders import loaders
-from shardscope_telemetry.wire.messages import Report, Snapshot
 
-WINDOW_SECONDS = 1.0
+HANG_SECONDS = 5.0
+LEAST_OUTLIER_SECONDS = 0.25
+_SLOW_OBJECT_TIMES, _SLOW_SAMPLE_TIMES, _SLOW_CALL_TIMES = 4, 10, 4
+_CAUSES_OF_RETRIES = {"throttled": "throttled", "unreachable": "outage", "auth": "credentials"}
+# The stage that a watched loader's state points to.
+STAGES_OF_WATCHED = {"starting": "startup", "computing": "transform", "blocked": "storage"}
 
 
 def share_out(waited: float, workers: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Seconds of waiting for each stage, given the seconds that each worker spent in each."""
+    """Seconds of waiting for each stage, given the seconds that each worker spent in each.
+
+    For waits too short to have been looked at, and for workers that are not ours.
+    """
     startups, busiest, work = [], 0.0, defaultdict[str, float](float)
     for stages in workers:
         busy = 0.0
@@ -34,47 +38,70 @@ def share_out(waited: float, workers: Iterable[Mapping[str, float]]) -> dict[str
     return {**shares, "startup": startup, "other": max(0.0, waited - startup - explained)}
 
 
-def with_unfinished_wait(snapshot: Snapshot) -> Ledger:
-    """The totals as if a long wait ended now, so that a job that hangs has a verdict too."""
-    ledger = snapshot.ledger.copy()
-    doing = [{each["stage"]: each["seconds"] for each in state.activities} for state in snapshot.processes]
-    for labels, (waited,) in snapshot.ledger.select(TRAINER_WAITING):
-        if waited >= WINDOW_SECONDS:
-            ledger.add(TRAINER_WAIT, waited, labels)
-            for stage, seconds in share_out(waited, doing).items():
-                ledger.add(WAIT_CAUSES, seconds, {**labels, "stage": stage})
+def with_unfinished_wait(totals: Ledger) -> Ledger:
+    """The totals as if the wait under way ended now, so that a job that hangs has a verdict too."""
+    ledger = totals.copy()
+    for labels, (waited,) in totals.select(TRAINER_WAITING):
+        ledger.add_summary(TRAINER_WAIT, waited, 0, labels)
     return ledger
 
 
-class Window:
-    """The waits and the stage time since the last settlement."""
+class Read(NamedTuple):
+    url: str
+    seconds: float
+    bytes: int
+    recent: bool  # it ended in the last few seconds
 
-    def __init__(self) -> None:
-        self.waits = defaultdict[str, float](float)
-        self._stages = defaultdict[tuple[str, int | None, str], float](float)  # by dataset, worker and stage
 
-    def take(self, report: Report) -> None:
-        for series, row in report["rows"]:
-            if series[0] == TRAINER_WAIT.name:
-                self.waits[series[1]] += row[-1]
-            elif series[0] == WAIT_CAUSES.name:  # already booked to a cause by the trainer's timer
-                self.waits[series[1]] -= row[-1]
-            elif series[0] == STAGE_SECONDS.name:
-                self._stages[series[1], report["worker"], series[2]] += row[-1]
+class Store(NamedTuple):
+    """What is known of a store at one moment."""
 
-    def settle(self, totals: Ledger) -> None:
-        families = {dataset: loaders.get().family(dataset) for dataset in self.waits}
-        at_work = {dataset for dataset, _, _ in self._stages}
-        unclaimed = at_work.difference(*families.values())
-        for dataset, waited in self.waits.items():
-            if waited <= 0:
-                continue
-            # Reads by `open()` have no dataset name, so they count for every loader. A watched loader
-            # that matches no dataset takes the work that no other loader claims.
-            own = families[dataset] | ({""} if families[dataset] & at_work else unclaimed)
-            workers: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-            for (name, worker, stage), seconds in self._stages.items():
-                if name in own:
-                    workers[worker][stage] += seconds
-            for stage, seconds in share_out(waited, workers.values()).items():
-                totals.add(WAIT_CAUSES, seconds, {"dataset": dataset, "stage": stage})
+    reads: Sequence[Read] = ()  # the latest that succeeded
+    troubles: Sequence[tuple[str, str]] = ()  # the URL and reason of each recent retry or reconnect
+    blocked: Mapping[str, float] = {}  # seconds for which workers have been waiting for each URL
+
+
+def storage_cause(url: str, seconds: float, store: Store) -> str:
+    """Why a worker has waited `seconds` for `url`. Without a URL, why workers wait in general."""
+    finished = [read for read in store.reads if read.recent]
+    own = [reason for where, reason in store.troubles if where == url]
+    widespread = len(store.troubles) >= 0.2 * len(finished)
+    reasons = Counter(own or [reason for _, reason in store.troubles if widespread])
+    reason = max(reasons, key=reasons.__getitem__, default="")
+    troubled = {where for where, _ in store.troubles}
+    if reason in _CAUSES_OF_RETRIES:
+        return _CAUSES_OF_RETRIES[reason]
+    if len(troubled) > 1 and len(store.troubles) > 2 * len(finished):
+        return "outage"
+    others = [read for read in store.reads if read.url != url]
+    if not url or not others:
+        return "outage" if len(own) > 2 and not finished else "bandwidth"
+    usual = sorted(read.seconds for read in others)[len(others) * 3 // 4]
+    usual_bytes = max(sorted(read.bytes for read in others)[len(others) * 3 // 4], 1)
+    limit = max(LEAST_OUTLIER_SECONDS, _SLOW_OBJECT_TIMES * usual)
+    slow = {read.url for read in finished if read.seconds >= limit * max(read.bytes / usual_bytes, 1)}
+    slow |= {where for where, waited in [*store.blocked.items(), (url, seconds)] if waited >= limit}
+    slow |= troubled
+    all_are_slow = len(slow) > 2 and len(slow) > len({read.url for read in finished} - slow)
+    return "slow_object" if url in slow and not all_are_slow else "bandwidth"
+
+
+def is_outlier(seconds: float, mean: float | None, earlier: Sequence[float], together: bool) -> bool:
+    """Whether one call of the user's code took far longer than such calls do.
+
+    `mean` is the time of a sample so far, and `earlier` are the calls that were long enough to be seen.
+    """
+    if seconds < LEAST_OUTLIER_SECONDS:
+        return False
+    if mean is not None and not together:
+        return seconds >= _SLOW_SAMPLE_TIMES * mean
+    if earlier:
+        return seconds >= _SLOW_CALL_TIMES * statistics.median(earlier)
+    return not together or seconds >= 1
+
+
+def lacks_cores(workers: float, cores: float, cpu: float, queued: float, busy: float) -> bool:
+    """`cpu`, `queued` and `busy` count the workers that are on a core, in the run queue, and in a stage."""
+    if workers > cores and busy > 1.2 * cores and (cpu >= 0.75 * cores or queued >= 0.3 * busy):
+        return True
+    return queued >= 0.7 * busy > 0  # other programs have taken the cores

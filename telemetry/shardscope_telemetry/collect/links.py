@@ -39,6 +39,9 @@ class EpochLinks:
                 if found := own or running:
                     span["link"] = found[0].context
 
+    def epoch_of(self, dataset: str) -> SpanContext | None:
+        return next((each.context for each in self._passes.copy() if each.dataset == dataset), None)
+
     def current_trace(self) -> str | None:
         """The trace of the latest pass, if it is still under way."""
         return next((each.context.trace_id for each in self._passes.copy() if each.end == math.inf), None)

@@ -2,25 +2,34 @@
 
 import contextlib
 import socket
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardscope_telemetry import identity
-from shardscope_telemetry.catalogue import TELEMETRY_DROPPED
-from shardscope_telemetry.collect.causes import with_unfinished_wait
+from shardscope_telemetry.catalogue import INFO, JOB_WAIT, TELEMETRY_DROPPED
+from shardscope_telemetry.collect.causes import HANG_SECONDS, with_unfinished_wait
 from shardscope_telemetry.collect.links import EpochLinks
+from shardscope_telemetry.collect.observer import Observer
+from shardscope_telemetry.collect.overdue import Overdue
+from shardscope_telemetry.collect.peers import Peers
 from shardscope_telemetry.collect.receiver import Receiver
+from shardscope_telemetry.findings import Ending, Finding, ending_of
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.outputs.wanted import open_wanted
 from shardscope_telemetry.settings import Settings
+from shardscope_telemetry.steps import JobLoss, Member, Steps
+from shardscope_telemetry.totals import member_of
 from shardscope_telemetry.wire import channel
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 from shardscope_telemetry.wire.recorder import MAX_QUEUED, Recorder, warn
+from shardscope_telemetry.wire.status import LOOK_SECONDS, live
 
 TICK_SECONDS = 0.25
+SETTLE_SECONDS = 0.5
 # The longest that the application waits for an output that is stuck, on a full pipe or a dead disk.
 PATIENCE_SECONDS = 1.0
 
@@ -33,6 +42,12 @@ class Rank:
         self.started = time.time()
         self.outputs: dict[str, Output] = {}
         self.links = EpochLinks()
+        self.ending: Ending | None = None  # set as the process exits
+        self._overdue = Overdue(recorder, self.links.epoch_of)
+        self._observer = Observer(recorder, min(HANG_SECONDS, self._overdue.limit))
+        self._observing = threading.RLock()
+        self._peers: Peers | None = None
+        self._info: dict[str, str] = {}
         self.receiver = Receiver(recorder, self._enqueue)
         self.receiver.start_at_zero("")
         self._recorder = recorder
@@ -57,6 +72,8 @@ class Rank:
             with self._driving:
                 self.settings, self.placement = self._configured = wanted
                 self.run = settings.run or self.run
+                live.get().batches_per_step = settings.batches_per_step
+                self._publish_info()
                 open_wanted(self, self.outputs)
 
     def snapshot(self, ask_workers: bool = False) -> Snapshot:
@@ -64,7 +81,29 @@ class Rank:
         return self.receiver.snapshot()
 
     def totals(self) -> Ledger:
-        return with_unfinished_wait(self.receiver.snapshot())
+        return with_unfinished_wait(self.receiver.snapshot().ledger)
+
+    def settle(self, ask_workers: bool = True) -> None:
+        """Book the waiting so far to its causes."""
+        with self._observing:
+            self._observer.look(self.processes)
+            snapshot = self.snapshot(ask_workers)
+            self._observer.usage.read(snapshot.ledger)
+            self._observer.settle(snapshot.ledger, snapshot.processes)
+            self.receiver.collect()
+
+    def findings(self) -> list[Finding]:
+        with self._observing:
+            return self._observer.findings()
+
+    def steps(self) -> list[Steps]:
+        with self._observing:
+            return self._observer.steps()
+
+    def job(self) -> JobLoss | None:
+        """None with several ranks and no process group."""
+        self._meet_peers()
+        return self._peers.refresh() if self._peers else None
 
     def processes(self) -> list[ProcessState]:
         return self.receiver.processes()
@@ -89,10 +128,13 @@ class Rank:
             return
         self._closed = True
         channel.remove_address()
+        self.ending = _ending()
+        if self._peers:
+            self._peers.close()
         if not self._driving.acquire(timeout=PATIENCE_SECONDS):
             return
         try:
-            self.receiver.settle()
+            self.settle()
             self._deliver()
             # The log opens first and closes last, so that its summary counts what the others dropped.
             for name in reversed(list(self.outputs)):
@@ -108,21 +150,67 @@ class Rank:
             output.abandon()
 
     def _run(self) -> None:
-        next_tick = 0.0
+        next_look = next_tick = next_settling = 0.0
         while not self._closed:
-            self.receiver.wait(TICK_SECONDS)
+            heard = self.receiver.wait(max(next_look - time.monotonic(), 0))
             with contextlib.suppress(Exception):  # out of descriptors, say: training must go on
-                self.receiver.collect()
-                self.receiver.settle_if_due()
-                with self._driving:
-                    if self._closed:
-                        return
-                    self._deliver()
-                    if time.monotonic() >= next_tick:
-                        next_tick = time.monotonic() + TICK_SECONDS * 0.9
-                        self._each_output(lambda output: output.tick())
+                if (now := time.monotonic()) >= next_look:
+                    next_look = now + LOOK_SECONDS
+                    self._recorder.sample()
+                    with self._observing:
+                        self._observer.look(self.processes)
+                if heard or now >= next_tick:
+                    self.receiver.collect()
+                if ticking := now >= next_tick:
+                    next_tick = now + TICK_SECONDS * 0.9
+                if now >= next_settling:
+                    next_settling = now + SETTLE_SECONDS
+                    self._settle_on_time()
+                if heard or ticking:
+                    self._drive(ticking)
+
+    def _settle_on_time(self) -> None:
+        with self._observing:
+            self.settle(ask_workers=self._observer.waited() > 0.05 * SETTLE_SECONDS)
+            self._overdue.check(self._observer, self.processes())
+        self._publish_info()
+        self._meet_peers()
+
+    def _drive(self, ticking: bool) -> None:
+        with self._driving:
+            if not self._closed:
+                self._deliver()
+                if ticking:
+                    self._each_output(lambda output: output.tick())
+
+    def _meet_peers(self) -> None:
+        with self._observing:
+            place = identity.placement()
+            if self._peers and self._peers.place != place:  # the process group has come up since
+                self._peers.close(patience=0)
+                self._peers = None
+            if self._peers is None and live.get().batches and not self._closed:
+                self._peers = Peers(place, self._as_member, self._recorder)
+                live.get().on_pass_end = self._peers.wake
+                for cause in JOB_WAIT.labels["cause"] if place.rank == 0 else ():
+                    self._recorder.add(JOB_WAIT, 0, {"cause": cause})
+
+    def _as_member(self, first: Sequence[int], fresh: bool) -> Member:
+        if fresh:
+            self.settle(ask_workers=False)
+        with self._observing:
+            return member_of(socket.gethostname(), self.totals(), self._observer.steps(first))
+
+    def _publish_info(self) -> None:
+        if (info := identity.info()) != self._info:
+            self._recorder.set_gauge(INFO, None, None, self._info)
+            self._recorder.set_gauge(INFO, 1, None, info)
+            self._info = info
 
     def _enqueue(self, report: Report) -> None:
+        self._observer.take(report)
+        if not (report["spans"] or report["notes"]):
+            return
         if sum(len(each["spans"]) + len(each["notes"]) for each in self._reports.copy()) < MAX_QUEUED:
             self._reports.append(report)
         else:
@@ -146,3 +234,13 @@ class Rank:
             call(output)
         except Exception:
             self.count_dropped(output.signal)
+
+
+def _ending() -> Ending:
+    """At exit. Python keeps an uncaught error; in a child of multiprocessing it is still in flight."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error, failure = sys.exception() or uncaught, live.get().failure
+    if error is None or (isinstance(error, SystemExit) and (failure or not error.code)):
+        return failure or Ending("finished", time.time())
+    ending = ending_of(error, time.time())
+    return failure if failure and failure.error == ending.error else ending

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shardscope_telemetry.catalogue import METRICS
-from shardscope_telemetry.collect.causes import WINDOW_SECONDS, Window
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.wire import channel, quick_json
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
@@ -27,12 +26,12 @@ class _Worker:
     state: ProcessState | None = None
 
 
-def _wait_readable(sockets: Iterable[socket.socket], seconds: float) -> None:
+def _wait_readable(sockets: Iterable[socket.socket], seconds: float) -> bool:
     poller = select.poll()  # select() fails on the high descriptors that big jobs have
     for each in sockets:
         with contextlib.suppress(ValueError):  # closed by another thread meanwhile
             poller.register(each, select.POLLIN)
-    poller.poll(seconds * 1000)
+    return bool(poller.poll(seconds * 1000))
 
 
 class Receiver:
@@ -47,7 +46,6 @@ class Receiver:
         self._workers: list[_Worker] = []
         self._own_state: ProcessState | None = None
         self._datasets: set[str] = set()
-        self._window, self._window_start = Window(), time.monotonic()
 
     def listen(self, listener: socket.socket) -> None:
         self._listener = listener
@@ -58,9 +56,9 @@ class Receiver:
                 self._totals.start_at_zero(dataset)
                 self._datasets.add(dataset)
 
-    def wait(self, seconds: float) -> None:
-        """Sleep until a worker connects or reports."""
-        _wait_readable(self._sockets(), seconds)
+    def wait(self, seconds: float) -> bool:
+        """Sleep until a worker connects or reports, and say whether one did."""
+        return _wait_readable(self._sockets(), seconds)
 
     def collect(self, ask_workers: bool = False) -> None:
         """Take in all that has arrived. With `ask_workers`, also what live workers have yet to export."""
@@ -71,19 +69,6 @@ class Receiver:
             if ask_workers:
                 self._ask_workers()
             self._own_state = self._take(self._recorder.drain())
-
-    def settle(self, ask_workers: bool = True) -> None:
-        """Share out the waiting so far among the stages that caused it."""
-        with self._lock:
-            self.collect(ask_workers)
-            self._window.settle(self._totals)
-            self._window, self._window_start = Window(), time.monotonic()
-
-    def settle_if_due(self) -> None:
-        """A wait is recorded when it ends, so keep the stage times until then to match them with it."""
-        with self._lock:
-            if self._window.waits and time.monotonic() - self._window_start >= WINDOW_SECONDS:
-                self.settle(ask_workers=sum(self._window.waits.values()) > 0.05 * WINDOW_SECONDS)
 
     def processes(self) -> list[ProcessState]:
         with self._lock:
@@ -154,9 +139,12 @@ class Receiver:
 
     def _take(self, report: Report) -> ProcessState:
         self._totals.merge(report["rows"])
-        self._window.take(report)
-        if report["spans"] or report["notes"]:
-            self._on_report(report)
+        self._on_report(report)
         return ProcessState(
-            report["pid"], report["worker"], report["gauges"], report["activities"], time.monotonic()
+            report["pid"],
+            report["worker"],
+            report["gauges"],
+            report["activities"],
+            report["stack"],
+            time.monotonic(),
         )

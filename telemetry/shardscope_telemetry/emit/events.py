@@ -129,6 +129,7 @@ class Span:
         self, recorder: Recorder, end: int, error: str | None, attributes: dict[str, Any], pid: int
     ) -> None:
         cleaned = clean({**self._attributes, **attributes, "worker": identity.worker(), "pid": pid})
+        end += int(float(cleaned.get("backoff", 0)) * 1e9)  # a retry is told before its pause, and covers it
         if self._kind.counts:
             recorder.add(self._kind.counts, 1, cleaned)
         recorder.add_span(

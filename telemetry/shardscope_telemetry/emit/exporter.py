@@ -3,10 +3,12 @@
 import contextlib
 import socket
 import threading
+import time
 
 from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
 from shardscope_telemetry.wire.recorder import Recorder
+from shardscope_telemetry.wire.status import LOOK_SECONDS
 
 FINAL_EXPORT_SECONDS = 1.0
 
@@ -17,7 +19,7 @@ class Exporter:
     def __init__(self, recorder: Recorder, connection: socket.socket) -> None:
         self._recorder = recorder
         self._connection = connection
-        self._connection.settimeout(EXPORT_INTERVAL)
+        self._connection.settimeout(LOOK_SECONDS)
         self._thread = threading.Thread(target=self._run, name="shardscope-exporter", daemon=True)
         self._thread.start()
 
@@ -32,12 +34,17 @@ class Exporter:
 
     def _run(self) -> None:
         with self._connection, contextlib.suppress(OSError):
+            due = time.monotonic() + EXPORT_INTERVAL
             while True:
                 try:
                     asked = self._connection.recv(64)
                     last = not asked
                 except TimeoutError:
                     asked, last = b"", False
+                    self._recorder.sample()
+                    if time.monotonic() < due:
+                        continue
+                due = time.monotonic() + EXPORT_INTERVAL
                 self._send(quick_json.line([self._recorder.drain(), len(asked)]))
                 if last:
                     return

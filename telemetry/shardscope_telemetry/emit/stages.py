@@ -4,15 +4,19 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from time import perf_counter
+from time import perf_counter, process_time
+from typing import Any
 
-from shardscope_telemetry.catalogue import STAGE_SECONDS
-from shardscope_telemetry.emit import events
+from shardscope_telemetry import identity, machine
+from shardscope_telemetry.catalogue import SHARED_MEMORY_MISSES, STAGE_SECONDS, WORKER_CPU, WORKER_QUEUED
+from shardscope_telemetry.emit import events, profiler
 from shardscope_telemetry.emit.runtime import runtime
+from shardscope_telemetry.emit.sampling import Sampler
 from shardscope_telemetry.ledger import Tally
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 from shardscope_telemetry.wire.messages import Activity
+from shardscope_telemetry.wire.status import CODES, ENTERED, KEY_WAITERS, STAGE, Status
 
 
 class StageClock:
@@ -23,7 +27,10 @@ class StageClock:
         self.url = ""  # the object being worked on; set it freely
         self.entered = perf_counter()
         self._clocks = clocks
-        self._dataset = ""
+        self.dataset = ""
+        self.status, self.thread = Status(), threading.get_ident()
+        self.profiled = False  # whether its stages show in torch.profiler
+        self._range: Any = None
         self._keys_wait_at_entry = 0.0
         self._tallies: dict[tuple[str, str], Tally] = {}
 
@@ -35,18 +42,23 @@ class StageClock:
             # Other threads do the fetching. Time that they waited for credentials is not storage time.
             for_keys = min(seconds, self._clocks.keys_wait() - self._keys_wait_at_entry)
             if for_keys > 0:
-                events.add(STAGE_SECONDS, for_keys, dataset=self._dataset, stage="credentials")
+                events.add(STAGE_SECONDS, for_keys, dataset=self.dataset, stage="credentials")
                 seconds -= for_keys
         if left:
-            key = self._dataset, left
+            key = self.dataset, left
             if (tally := self._tallies.get(key)) is None:
-                tally = self._tallies[key] = events.tally(STAGE_SECONDS, dataset=self._dataset, stage=left)
+                tally = self._tallies[key] = events.tally(STAGE_SECONDS, dataset=self.dataset, stage=left)
             tally.add(seconds)
         if stage == "storage":
             self._keys_wait_at_entry = self._clocks.keys_wait()
         if dataset is not None:
-            self._dataset = dataset
+            self.dataset = dataset
         self.stage, self.entered = stage, now
+        numbers = self.status.numbers
+        numbers[STAGE], numbers[ENTERED] = CODES[stage], now
+        if self._range is not None:
+            profiler.end(self._range)
+        self._range = profiler.begin(stage) if self.profiled and stage else None
         return left
 
 
@@ -57,7 +69,13 @@ class _Clocks:
         self._lock = threading.RLock()
         self._key_waiters = 0
         self._keys_wait = 0.0  # seconds so far, less the start time of a wait that is under way
-        runtime.get().ensure_started().activity_sources.append(self._activities)
+        self._used = process_time(), machine.queued_seconds("self")
+        self._recorder = recorder = runtime.get().ensure_started()
+        sampler = Sampler(recorder)
+        recorder.samplers.append(
+            lambda: sampler.look((each.thread, each.dataset, each.status) for each in self._living())
+        )
+        recorder.activity_sources.append(self._activities)
 
     def keys_wait(self) -> float:
         """For how long, in all, at least one thread has been blocked on keys."""
@@ -69,16 +87,31 @@ class _Clocks:
             so_far = self.keys_wait()
             self._key_waiters += change
             self._keys_wait = so_far - (perf_counter() if self._key_waiters else 0)
+            for each in self._living():
+                each.status.numbers[KEY_WAITERS] = self._key_waiters
+
+    def _living(self) -> list[StageClock]:
+        return [each for reference in self.all.valuerefs() if (each := reference())]
+
+    def _count_usage(self) -> None:
+        dataset = next((each.dataset for each in self._living() if each.dataset), None)
+        before, self._used = self._used, (process_time(), machine.queued_seconds("self"))
+        if dataset is not None:
+            for metric, now, earlier in zip((WORKER_CPU, WORKER_QUEUED), self._used, before, strict=True):
+                self._recorder.add(metric, max(now - earlier, 0), {"dataset": dataset})
 
     def _activities(self) -> list[Activity]:
+        if identity.worker() is not None:
+            self._count_usage()
         return [
             Activity(
+                dataset=each.dataset,
                 stage="credentials" if each.stage == "storage" and self._key_waiters else each.stage,
                 url=public_url(each.url),
                 seconds=perf_counter() - each.entered,
             )
-            for reference in self.all.valuerefs()
-            if (each := reference()) and each.stage
+            for each in self._living()
+            if each.stage
         ]
 
 
@@ -94,11 +127,15 @@ def clock() -> StageClock:
     return found
 
 
+def count_shared_memory_miss() -> None:
+    events.add(SHARED_MEMORY_MISSES, dataset=clock().dataset)
+
+
 @contextlib.contextmanager
 def waiting_for_storage(url: str, dataset: str) -> Iterator[None]:
     """Around any wait for the store by the thread that consumes the data."""
     own = clock()
-    own.url = url
+    own.url = own.status.awaited_url = url
     interrupted = own.switch("storage", dataset)
     try:
         yield

@@ -4,12 +4,14 @@ Loaders may be zipped, wrapped, or read inside another's step. Each moment of a 
 for the innermost pass that is being waited for, or else as the step of those whose batches are in use.
 """
 
-import contextlib
+import itertools
 import math
+import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from shardscope_telemetry.catalogue import (
     BATCHES,
@@ -17,10 +19,11 @@ from shardscope_telemetry.catalogue import (
     TRAINER_STEP,
     TRAINER_WAIT,
     TRAINER_WAITING,
-    WAIT_CAUSES,
 )
-from shardscope_telemetry.emit import events
-from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.emit import events, profiler, stages
+from shardscope_telemetry.findings import ending_of
+from shardscope_telemetry.loaders import Setup, loaders
+from shardscope_telemetry.wire.status import Maker, Wait, live
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class _Timeline:
 
 
 _of_thread = threading.local()
+_serials = itertools.count()
 
 
 class _Timer:
@@ -44,7 +48,15 @@ class _Timer:
         self._waits, self._steps, self._batches = (
             events.tally(each, dataset=dataset) for each in (TRAINER_WAIT, TRAINER_STEP, BATCHES)
         )
-        self._wrapping = events.tally(WAIT_CAUSES, dataset=dataset, stage="transform")
+        self._live, self._clock = live.get(), stages.clock()
+        self._live.batches.setdefault(dataset, 0)
+        self._own_thread = Maker(dataset, self._clock.status, os.getpid(), thread=threading.get_ident())
+        self._serial, self._number = next(_serials), 0  # of this pass, and of its wait
+        self._range: Any = None
+        self.awaited: Maker | None = None
+        self.known_stage = ""  # of the wait under way
+        self._live.makers.add(self._own_thread)
+        self._live.passes.add(self._wait)
         self._seconds = 0.0  # of the wait or step under way
         self._asked = self._received = math.inf
         self._drew_on_another = False
@@ -58,27 +70,60 @@ class _Timer:
         if waiting := self._line.waiting:
             loaders.get().parts[waiting[-1]._dataset].add(self._dataset)
         waiting.append(self)
+        self._clock.profiled = profiler.is_running()
+        if self._clock.profiled:
+            self._range = profiler.begin("wait")
 
     def receive(self) -> None:
         line = self._line
         self._received = self._charge()
         line.waiting.remove(self)
+        self._end_wait()
         if self._drew_on_another:
             # The inner loader has counted this batch, so book only the wrapper's own time, as a transform.
             self._waits.row[-1] += self._seconds
-            self._wrapping.add(self._seconds)
         else:
             self._waits.add(self._seconds)
             self._batches.add()
+            self._live.batches[self._dataset] += 1
             line.stepping.append(self)
         self._seconds, self._drew_on_another = 0.0, False
         if line.waiting:
-            line.waiting[-1]._drew_on_another = True
+            line.waiting[-1]._drew_on_another, line.waiting[-1].known_stage = True, "transform"
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._end_step()
-        with contextlib.suppress(ValueError):
+        if self in self._line.waiting:  # for an error, or for the news that the pass is over
             self._line.waiting.remove(self)
+            self._end_wait()
+            if failed:
+                self._waits.add(self._seconds)
+            else:
+                self._waits.row[-1] += self._seconds
+        self._live.passes.discard(self._wait)
+        self._live.makers.discard(self._own_thread)
+        self._own_thread.ended = True
+        self._live.on_pass_end()
+
+    def _wait(self) -> Wait | None:
+        """The wait under way, for another thread."""
+        number, maker, stage, step = self._number, self.awaited, self.known_stage, self._step()
+        seconds = self.current_wait()
+        if not seconds or number != self._number:
+            return None
+        return Wait((self._serial, number), self._dataset, step, seconds, stage, maker or self._own_thread)
+
+    def _step(self) -> int:
+        return self._live.batches[self._dataset] // self._live.batches_per_step
+
+    def _end_wait(self) -> None:
+        key = self._serial, self._number
+        self._live.finished_waits.append((key, self._dataset, self._step(), self._seconds, self.known_stage))
+        self._number += 1
+        self.awaited, self.known_stage = None, ""
+        if self._range is not None:
+            profiler.end(self._range)
+            self._range, self._clock.profiled = None, bool(self._line.waiting)
 
     def _end_step(self) -> float:
         now = self._charge()
@@ -100,6 +145,28 @@ class _Timer:
         return now
 
 
+def _waiting_timer() -> _Timer | None:
+    line: _Timeline | None = getattr(_of_thread, "timeline", None)
+    return line.waiting[-1] if line and line.waiting else None
+
+
+def awaits(worker: Maker | None, replaces_dead: bool) -> None:
+    """The wait under way is for this worker's batch."""
+    if worker and (timer := _waiting_timer()):
+        timer.awaited, timer.known_stage, worker.replaces_dead = worker, "", replaces_dead
+
+
+def waits_for(what: Literal["startup", "other_rank"]) -> None:
+    """The wait under way is for no worker in particular."""
+    if timer := _waiting_timer():
+        timer.awaited, timer.known_stage = None, what
+
+
+def describe(dataset: str, setup: Setup) -> None:
+    """The settings in force for the pass that is starting."""
+    loaders.get().setups[dataset], loaders.get().workers[dataset] = setup, setup.workers
+
+
 def timed_pass(
     batches: Iterable[T],
     dataset: str,
@@ -117,6 +184,7 @@ def timed_pass(
     events.set_epoch(dataset, span.context)
     timer = _Timer(dataset)
     events.set_gauge(TRAINER_WAITING, timer.current_wait, span, dataset=dataset)
+    live.get().failure = None
     count, outcome, error = 0, "cancelled", None
     try:
         timer.ask()
@@ -131,9 +199,10 @@ def timed_pass(
         raise
     except Exception as failure:
         outcome, error = "failed", type(failure).__name__
+        live.get().failure = ending_of(failure, time.time(), dataset)
         raise
     finally:
-        timer.close()
+        timer.close(outcome == "failed")
         events.set_gauge(TRAINER_WAITING, 0.0, dataset=dataset)
         events.set_gauge(TRAINER_WAITING, None, span, dataset=dataset)
         events.end_epoch(dataset, span.context)

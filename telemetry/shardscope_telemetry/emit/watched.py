@@ -11,6 +11,7 @@ import psutil
 
 from shardscope_telemetry.catalogue import WATCHED_WAIT
 from shardscope_telemetry.emit import events
+from shardscope_telemetry.machine import queued_seconds
 
 T = TypeVar("T")
 
@@ -18,23 +19,16 @@ _LOOK_SECONDS = 0.2  # between readings of the workers' CPU time
 
 
 def _children_cpu() -> dict[int, float]:
-    """The seconds that each child process has spent on a core, or queueing for one."""
+    """The seconds that each child process has spent on a core, or queueing for one.
+
+    Without the queueing, a loader with more workers than cores would seem to be blocked.
+    """
     seconds = {}
     for pid in (child.pid for child in multiprocessing.active_children() if child.pid):
         with contextlib.suppress(psutil.Error, OSError):
             times = psutil.Process(pid).cpu_times()
-            seconds[pid] = times.user + times.system + _queued(pid)
+            seconds[pid] = times.user + times.system + queued_seconds(pid)
     return seconds
-
-
-def _queued(process: int | str) -> float:
-    """Seconds spent waiting for a core, which Linux reports and psutil does not.
-
-    Without them, a loader with more workers than cores would seem to be blocked.
-    """
-    with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{process}/schedstat") as file:
-        return int(file.read().split()[1]) / 1e9
-    return 0.0
 
 
 class _Waits:
@@ -45,13 +39,13 @@ class _Waits:
         self.since = perf_counter()
         self._dataset = dataset
         self._children = _children_cpu()
-        self._own_queued = _queued("thread-self")
+        self._own_queued = queued_seconds("thread-self")
 
     def workers_have_started(self) -> bool:
         return bool(_children_cpu().keys() - self._children.keys())
 
     def record(self) -> None:
-        now, children, queued = perf_counter(), _children_cpu(), _queued("thread-self")
+        now, children, queued = perf_counter(), _children_cpu(), queued_seconds("thread-self")
         busiest = max((cpu - self._children.get(pid, 0.0) for pid, cpu in children.items()), default=0.0)
         others = max(busiest, queued - self._own_queued) / max(now - self.since, 1e-9)
         computing = min(self.waited, self.own_cpu + self.waited * others)

@@ -2,9 +2,11 @@
 
 from typing import Protocol
 
+from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.identity import Placement
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.settings import Settings
+from shardscope_telemetry.steps import Steps
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 
 
@@ -13,6 +15,7 @@ class RankView(Protocol):
     run: str
     placement: Placement
     started: float
+    ending: Ending | None
 
     @property
     def labels(self) -> dict[str, str]:
@@ -22,6 +25,10 @@ class RankView(Protocol):
 
     def totals(self) -> Ledger:
         """The totals, with a long wait that is still under way."""
+
+    def findings(self) -> list[Finding]: ...
+
+    def steps(self) -> list[Steps]: ...
 
     def processes(self) -> list[ProcessState]: ...
 

@@ -5,6 +5,7 @@ attributes repeat, so these are kept as bytes, which protobuf merges. A test hol
 """
 
 import functools
+import platform
 import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,18 +18,24 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK, Span, Status
 from opentelemetry.sdk import resources
 
+from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.outputs import conventions
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.wire.messages import SpanRecord
 
-_SCOPE = {"name": "shardscope"}
+_SCOPE = {"name": "shardscope", "version": identity.version()}
 _LOCAL = SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK  # the flags of a span whose parent is not remote
 
 
 def resource_of(labels: Mapping[str, str]) -> Resource:
     """The standard settings, over defaults that tell the ranks apart."""
-    chosen = {"host.name": socket.gethostname(), **resources.Resource.create().attributes}
+    chosen = {
+        "host.name": socket.gethostname(),
+        "process.runtime.version": platform.python_version(),
+        **resources.Resource.create().attributes,
+    }
     if str(chosen["service.name"]).startswith("unknown_service"):
         chosen["service.name"] = "shardscope"
     # Newer SDKs make up an instance id, which would start new series with each restart.
@@ -42,7 +49,7 @@ def spans_request(records: Iterable[SpanRecord], resource: Resource, labels: Map
     spans = request.resource_spans.add(resource=resource).scope_spans.add(scope=_SCOPE).spans
     origin = {"run": labels["run"], "rank": int(labels["rank"])}
     for record in records:
-        attributes = record["attributes"] | origin
+        attributes = conventions.attributes_of(record) | origin
         link = record["link"]
         shared = _shared_fields(record["name"], record["parent_id"], record["error"], link and (*link[:2],))
         span = spans.add()
@@ -84,7 +91,8 @@ def _shared_fields(
     name: str, parent_id: str | None, error: str | None, link: tuple[str, str] | None
 ) -> bytes:
     status = Status(code=Status.STATUS_CODE_ERROR, message=_encodable(error)) if error else Status()
-    span = Span(name=name, kind=Span.SPAN_KIND_INTERNAL, status=status, flags=_LOCAL)
+    kind = Span.SPAN_KIND_CLIENT if name in conventions.CLIENT_SPANS else Span.SPAN_KIND_INTERNAL
+    span = Span(name=name, kind=kind, status=status, flags=_LOCAL)
     span.parent_span_id = bytes.fromhex(parent_id or "")
     if link:
         span.links.add(trace_id=bytes.fromhex(link[0]), span_id=bytes.fromhex(link[1]), flags=_LOCAL)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import time
 from collections.abc import Iterator
 from wsgiref.simple_server import WSGIServer
 
@@ -15,6 +16,8 @@ from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.wire.messages import make_note
 from shardscope_telemetry.wire.recorder import process_recorder, warn
+
+_RETRY_SECONDS = 1.0
 
 
 def _family(metric: Metric) -> Family:
@@ -31,6 +34,7 @@ class PrometheusOutput(Output):
         self._address: tuple[str, int] | None = None
         self._registries: list[object] = []
         self._abandoned = False
+        self._retry_at: float | None = None
 
     def configure(self) -> None:
         registry = self.rank.settings.registry
@@ -39,8 +43,13 @@ class PrometheusOutput(Output):
             self._registries.append(registry)
         address = self._wanted_address()
         if address and address != self._address:
-            self._address = address
+            self._address, self._retry_at = address, None
             self._serve(*address)
+
+    def tick(self) -> None:
+        """The port is often held by this job's last attempt, which has yet to exit."""
+        if self._address and self._retry_at and time.monotonic() >= self._retry_at:
+            self._serve(*self._address)
 
     def describe(self) -> Iterator[Family]:
         return map(_family, METRICS.values())
@@ -94,14 +103,19 @@ class PrometheusOutput(Output):
                 raise OSError("the port plus the local rank is above 65535")
             self._server, _ = prometheus_client.start_http_server(port, host, registry)
         except OSError as error:
+            again = self._retry_at is not None
+            self._retry_at = time.monotonic() + _RETRY_SECONDS if error.errno == errno.EADDRINUSE else None
+            if again:
+                return
             advice = "Check prometheus_host and prometheus_port."
             if error.errno == errno.EADDRINUSE:
                 advice = (
-                    "It is in use, perhaps by another job. Set SHARDSCOPE_PROMETHEUS_PORT or "
+                    "It is in use, perhaps by another job, and will be tried again. Set SHARDSCOPE_PROMETHEUS_PORT or "
                     "observe(prometheus_port=) to a free one; each rank adds its LOCAL_RANK to it."
                 )
             warn(f"No /metrics on {host} port {port}. {advice}", cause=error)
             return
+        self._retry_at = None
         # A scraper that hangs up is not worth a traceback in the training log.
         self._server.handle_error = lambda request, client_address: None  # type: ignore[method-assign]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"

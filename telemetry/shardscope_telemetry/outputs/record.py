@@ -1,14 +1,19 @@
 """Writes the run record that `shardscope_telemetry.record` describes and reads."""
 
+import contextlib
+import faulthandler
 import os
 import re
+import signal
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
 from shardscope_telemetry import catalogue, record, settings
+from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.totals import by_label
 from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.messages import Report, SpanRecord
 from shardscope_telemetry.wire.recorder import warn
@@ -20,7 +25,7 @@ _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERAT
 
 
 class RecordOutput(Output):
-    """Holds no file open, so a forked child has nothing to flush twice and a crash nothing to lose."""
+    """Buffers no file, so a forked child has nothing to flush twice and a crash nothing to lose."""
 
     def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
@@ -29,6 +34,7 @@ class RecordOutput(Output):
         self._points: list[record.Point] = []
         self._point_seconds = 0.4  # about as often as workers report
         self._saved_at = 0.0
+        self._signal_files: dict[signal.Signals, int] = {}
 
     def configure(self) -> None:
         parent = Path(self.rank.settings.record or settings.text("SHARDSCOPE_RECORD")).expanduser().absolute()
@@ -36,8 +42,11 @@ class RecordOutput(Output):
             started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.rank.started))
             host = re.sub(r"[^\w.-]", "_", socket.gethostname())
             self._folder = parent / f"{started}-{host}-{os.getpid()}"
-        self._take_point()
-        self._save()
+            self._take_point()
+            self._save()
+            self._note_signals()
+        else:
+            self._save()
 
     def receive(self, report: Report) -> None:
         files: dict[str, list[SpanRecord]] = {"spans": [], "notable": []}
@@ -59,6 +68,23 @@ class RecordOutput(Output):
         self._take_point()
         self._save(finished=True)
 
+    def abandon(self) -> None:
+        for number, descriptor in self._signal_files.items():
+            if signal.getsignal(number) == signal.SIG_DFL:  # or the application has taken it over since
+                faulthandler.unregister(number)
+            os.close(descriptor)
+        self._signal_files = {}
+
+    def _note_signals(self) -> None:
+        """By `faulthandler`, since a handler in Python would keep a job that is stuck in native code alive."""
+        self.abandon()
+        for number in (signal.Signals[name] for name in record.SIGNALS):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                with contextlib.suppress(OSError):
+                    descriptor = os.open(self._folder / number.name, os.O_WRONLY | os.O_CREAT, 0o666)
+                    self._signal_files[number] = descriptor
+                    faulthandler.register(number, descriptor, all_threads=False, chain=True)
+
     def _append(self, name: str, spans: list[SpanRecord]) -> None:
         path = self._folder / f"{name}.jsonl"
         lines = [quick_json.line(span) for span in reversed(spans)]
@@ -73,7 +99,7 @@ class RecordOutput(Output):
 
     def _take_point(self) -> None:
         snapshot = self.rank.snapshot()
-        total = snapshot.ledger.total
+        total, lost = snapshot.ledger.total, by_label(snapshot.ledger, catalogue.TRAINER_LOST, "cause")
         if len(self._points) >= MAX_POINTS:
             self._points, self._point_seconds = self._points[::2], self._point_seconds * 2
         self._points.append(
@@ -83,6 +109,9 @@ class RecordOutput(Output):
                 cache_bytes=total(catalogue.READ_BYTES, source="cache"),
                 samples=total(catalogue.SAMPLES),
                 waited=round(total(catalogue.TRAINER_WAIT) + total(catalogue.TRAINER_WAITING), 3),
+                batches=total(catalogue.BATCHES),
+                lost={cause: round(seconds, 3) for cause, seconds in lost.items()},
+                worker_memory=total(catalogue.WORKER_MEMORY),
             )
         )
 
@@ -105,6 +134,12 @@ class RecordOutput(Output):
             "started": self.rank.started,
             "updated": time.time(),
             "finished": finished,
+            "ending": self.rank.ending and self.rank.ending._asdict(),
+            "world_size": self.rank.placement.world_size,
+            "gpu_hour_cost": self.rank.settings.gpu_hour_cost,
+            "setups": {name: each._asdict() for name, each in loaders.get().setups.copy().items()},
+            "findings": [each._asdict() for each in self.rank.findings()],
+            "steps": [each._asdict() for each in self.rank.steps()],
             "series": series,
             "points": [point._asdict() for point in self._points],
         }

@@ -14,9 +14,9 @@ def open_wanted(rank: RankView, opened: dict[str, Output]) -> None:
     port = chosen.prometheus_port is not None or settings.text("SHARDSCOPE_PROMETHEUS_PORT")
     for name, output, wanted in (
         ("log", "LogOutput", True),
-        ("overdue", "OverdueOutput", True),
         ("record", "RecordOutput", chosen.record or settings.text("SHARDSCOPE_RECORD")),
         ("prometheus", "PrometheusOutput", port or chosen.registry is not None),
+        ("processor", "ProcessorOutput", chosen.span_processor is not None),
         ("otlp", "OtlpOutput", otlp_endpoint("TRACES") or otlp_endpoint("METRICS")),
     ):
         if not wanted:

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.explain.diagnosis import STAGE_NAMES, Diagnosis, judge
+from shardscope_telemetry.explain.recorded import judge_record, judge_run
+from shardscope_telemetry.explain.verdict import Diagnosis
+from shardscope_telemetry.explain.words import STAGE_NAMES
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import RankRecord, RecordedSpan
 from shardscope_telemetry.report import charts
@@ -35,11 +37,6 @@ _COUNTED = {
 }
 
 
-def slowest(records: Sequence[RankRecord]) -> tuple[RankRecord, Diagnosis]:
-    """The rank that waited most. The others wait for it inside their steps, so its verdict is the job's."""
-    return max(((each, judge(each.ledger)) for each in records), key=lambda pair: pair[1].wait_seconds)
-
-
 def page(records: Sequence[RankRecord]) -> str:
     ledger = Ledger(row for record in records for row in record.ledger.rows.items())
     drawn = sorted(records, key=lambda record: -record.ledger.total(metrics.TRAINER_WAIT))[:MAX_RANKS_DRAWN]
@@ -52,7 +49,7 @@ def page(records: Sequence[RankRecord]) -> str:
     ended = all(record.finished for record in records)  # a running job's epoch has no span yet
     start = min((span.start for span in spans), default=start) if ended and whole else start
     axis = charts.Axis(start, start, end)
-    record, found = slowest(records)
+    record, found = judge_run(records)
     shares = _shares(found)
     names = {"step": "training", **STAGE_NAMES}
     return render(
@@ -73,7 +70,7 @@ def page(records: Sequence[RankRecord]) -> str:
         timeline_notes=_timeline_notes(len(spans), len(records), whole),
         objects=_slowest_objects(spans),
         counts=_counts(ledger),
-        ranks=[(each, stats_of(each.ledger, 0), judge(each.ledger)) for each in records],
+        ranks=[(each, stats_of(each.ledger, 0), judge_record(each)) for each in records],
     )
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import Ledger, Series
 from shardscope_telemetry.redact import public_url, redact
+from shardscope_telemetry.stacks import Frame
 
 Level = Literal["debug", "info", "warning", "error"]
 Attributes = dict[str, str | int | float | bool]
@@ -40,6 +42,7 @@ class Note(TypedDict):
 
 
 class Activity(TypedDict):
+    dataset: str
     stage: str
     url: str
     seconds: float
@@ -55,6 +58,8 @@ class Report(TypedDict):
     spans: list[SpanRecord]
     notes: list[Note]
     activities: list[Activity]
+    findings: list[Finding]
+    stack: list[Frame]  # of a worker's main thread
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class ProcessState:
     worker: int | None
     gauges: list[tuple[Series, float]]
     activities: list[Activity]
+    stack: list[Frame]
     heard_at: float  # time.monotonic()
 
 

@@ -1,16 +1,19 @@
 """What one process has recorded since its last export."""
 
+import contextlib
 import math
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from shardscope_telemetry import identity
+from shardscope_telemetry import identity, stacks
 from shardscope_telemetry.catalogue import TELEMETRY_DROPPED, Metric
+from shardscope_telemetry.findings import Finding, Findings
 from shardscope_telemetry.ledger import Ledger, Series, Tally, series_of
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.wire.messages import Activity, Note, Report, SpanRecord, make_note
@@ -46,6 +49,8 @@ class Recorder:
         self._spans: list[SpanRecord] = []
         self._notes: list[Note] = []
         self.activity_sources: list[Callable[[], list[Activity]]] = []
+        self.samplers: list[Callable[[], None]] = []
+        self._findings = Findings()
 
     def defer(self, record: Callable[..., None], *arguments: Any) -> None:
         """Call `record` before the next export.
@@ -83,24 +88,39 @@ class Recorder:
         with self._lock:
             self._enqueue(self._notes, note, "logs")
 
+    def add_finding(self, finding: Finding) -> None:
+        with self._lock:
+            self._findings.add(finding)
+
+    def sample(self) -> None:
+        """Called twenty times a second, by the exporter or the rank."""
+        for sampler in self.samplers:
+            with contextlib.suppress(Exception):  # what it looks at changes under it
+                sampler()
+
     def drain(self) -> Report:
+        activities = [activity for source in self.activity_sources for activity in source()]
+        worker, main = identity.worker(), threading.main_thread().ident or 0
         with self._lock:
             self._catch_up()
             ledger, self._ledger = self._ledger, Ledger()
             self._read_tallies(ledger)
             spans, self._spans = self._spans, []
             notes, self._notes = self._notes, []
+            findings, self._findings = self._findings, Findings()
         readings = [(key[0], _read(value)) for key, value in self._gauges.copy().items()]
         return Report(
             pid=os.getpid(),
-            worker=identity.worker(),
+            worker=worker,
             rows=list(ledger.rows.items()),
             gauges=[
                 (series, value) for series, value in readings if value is not None and math.isfinite(value)
             ],
             spans=spans,
             notes=notes,
-            activities=[activity for source in self.activity_sources for activity in source()],
+            activities=activities,
+            findings=findings.greatest(),
+            stack=[] if worker is None else stacks.frames_of(sys._current_frames().get(main)),
         )
 
     def _catch_up(self) -> None:

@@ -180,6 +180,41 @@ def _time() -> list[list[p.Panel]]:
                 c.TELEMETRY_DROPPED,
             ),
         ],
+        [
+            p.breakdown(
+                "Time that the job lost",
+                "The longest wait of any rank at each step, as a share of the time. Rank 0 reports it.",
+                c.JOB_WAIT,
+                p.SHARE,
+            ),
+            p.breakdown(
+                "Ranks waiting, by cause", "How many ranks are waiting, on average.", c.TRAINER_LOST, p.COUNT
+            ),
+            p.graph(
+                "Workers and cores",
+                "Workers in the run queue want a core and have none. With batches ready, the trainer does not wait.",
+                p.COUNT,
+                {
+                    "ranks": f"count(max by (run, rank) ({NOW.select(c.INFO)}))",
+                    "workers on a core": NOW.rate(c.WORKER_CPU),
+                    "workers in the run queue": NOW.rate(c.WORKER_QUEUED),
+                    "most workers of a rank": NOW.gauge(c.WORKERS),
+                    "fewest cores of a rank": NOW.gauge(c.CORES),
+                    "most batches ready": NOW.gauge(c.BATCHES_READY),
+                    "batches a second without shared memory": NOW.rate(c.SHARED_MEMORY_MISSES),
+                },
+            ),
+            p.graph(
+                "Workers' memory",
+                "Of the rank that is worst off. Growth above 0 is a leak.",
+                "bytes",
+                {
+                    "used": NOW.gauge(c.WORKER_MEMORY),
+                    "available": NOW.gauge(c.MEMORY_AVAILABLE),
+                    "growth in an hour": f"3600 * {NOW.gauge(c.MEMORY_GROWTH)}",
+                },
+            ),
+        ],
     ]
 
 

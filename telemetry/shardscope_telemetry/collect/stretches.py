@@ -1,0 +1,83 @@
+"""Follows what each maker of batches does, from its status, and fetches its stack if it stays there."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardscope_telemetry import stacks
+from shardscope_telemetry.redact import public_url, redact
+from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
+from shardscope_telemetry.wire.messages import ProcessState
+from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Maker
+
+SILENT_SECONDS = 3 * EXPORT_INTERVAL
+
+
+@dataclass(eq=False)
+class Stretch:
+    """A maker's time on one thing: a sample, a call for several, or a stay in a stage."""
+
+    maker: Maker
+    position: tuple[str, float, int]
+    began: float  # perf_counter()
+    seconds: float = 0.0
+    url: str = ""
+    sample: str = ""
+    frames: Sequence[stacks.Frame] = ()
+
+    @property
+    def stage(self) -> str:
+        return self.position[0]
+
+    @property
+    def together(self) -> bool:
+        return self.position[2] == ALL_ITEMS
+
+    @property
+    def line(self) -> str:
+        return stacks.users_line(self.frames)
+
+    @property
+    def subject(self) -> str:
+        return f"{self.sample} and others" if self.together and self.sample else self.sample
+
+
+def _position(maker: Maker) -> tuple[str, float, int]:
+    status = maker.status
+    return status.stage, status.numbers[ENTERED], status.in_hand.index[0] if status.in_hand else NO_ITEM
+
+
+def follow(maker: Maker, before: Stretch | None, now: float) -> Stretch:
+    """The stretch that the maker is in: `before` if it has not moved on."""
+    position = stage, entered, index = _position(maker)
+    if before is None or before.position != position:
+        stretch = Stretch(maker, position, now if index >= 0 else entered)
+        if stage in ("storage", "credentials"):
+            stretch.url = public_url(maker.status.awaited_url)
+    else:
+        stretch = before
+        # Only of a maker that stands still, which is not in the middle of writing its samples' names.
+        if index != NO_ITEM and not stretch.sample and maker.status.in_hand:
+            with contextlib.suppress(Exception):
+                sample, _ = maker.status.in_hand.read()
+                if sample and _position(maker) == position:
+                    stretch.sample, stretch.url = redact(str(sample[0])), public_url(sample[1])
+    stretch.seconds = max(now - stretch.began, 0.0)
+    return stretch
+
+
+def fetch_stack(stretch: Stretch, processes: Sequence[ProcessState]) -> None:
+    """A worker's reports carry its stack. One that holds the GIL cannot report, and is sent a signal."""
+    maker, frames = stretch.maker, list[stacks.Frame]()
+    state = next((each for each in processes if each.pid == maker.pid), None)
+    silence = time.monotonic() - state.heard_at if state else stretch.seconds
+    if maker.thread is not None:
+        frames = stacks.frames_of(sys._current_frames().get(maker.thread))
+    elif state and silence < min(stretch.seconds, SILENT_SECONDS) and state.stack:
+        frames = state.stack
+    elif not stretch.frames and min(silence, stretch.seconds) >= SILENT_SECONDS:
+        frames = stacks.frames_in_dump(maker.dump_stacks())
+    if frames and _position(maker) == stretch.position:
+        stretch.frames = frames

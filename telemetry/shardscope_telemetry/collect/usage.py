@@ -1,0 +1,66 @@
+"""The gauges of a rank's workers and machine, and the watch for leaks."""
+
+import time
+from collections import defaultdict
+
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry import machine
+from shardscope_telemetry.collect.growth import MemoryHistory, Reading
+from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.loaders import Setup, loaders
+from shardscope_telemetry.wire.recorder import Recorder
+from shardscope_telemetry.wire.status import Maker, live
+
+_MACHINE_SECONDS = 5.0
+
+
+class Usage:
+    def __init__(self, recorder: Recorder) -> None:
+        self.cores = 1.0
+        self.leaks: dict[str, Finding] = {}  # each dataset's, as its workers were last seen
+        self._recorder = recorder
+        self._histories: dict[Maker, MemoryHistory] = {}
+        self._datasets: set[str] = set()
+        self._machine_read_at = -_MACHINE_SECONDS
+
+    def read(self, totals: Ledger) -> None:
+        now, makers = time.monotonic(), defaultdict[str, list[Maker]](list)
+        for maker in live.get().makers.copy():
+            makers[maker.dataset].append(maker)
+        if makers and now - self._machine_read_at >= _MACHINE_SECONDS:
+            self._machine_read_at, self.cores = now, machine.cores()
+            self._set(metrics.CORES, self.cores)
+            self._set(metrics.MEMORY_AVAILABLE, machine.available_memory())
+        self._histories = {maker: each for maker, each in self._histories.items() if not maker.ended}
+        for dataset in self._datasets | makers.keys():
+            self._read_loader(dataset, makers[dataset], totals, now)
+        self._datasets = {dataset for dataset, own in makers.items() if own}
+
+    def _read_loader(self, dataset: str, makers: list[Maker], totals: Ledger, now: float) -> None:
+        workers = [maker for maker in makers if maker.number is not None]
+        self._set(metrics.WORKERS, len(workers), dataset=dataset)
+        self._set(metrics.BATCHES_READY, sum(maker.ready() for maker in workers), dataset=dataset)
+        setup, family = loaders.get().setups.get(dataset, Setup()), loaders.get().family(dataset)
+        read = sum(totals.total(metrics.READ_BYTES, dataset=name) for name in family) if makers else 0
+        resident, leaks = 0, []
+        for maker in workers or makers:
+            if (used := machine.memory_of(maker.pid)) is None:
+                continue
+            resident += used[0] * bool(workers)
+            live.get().memory[dataset, maker.number] = used[0]
+            if live.get().batches.get(dataset) and maker.status.stage != "startup":
+                history = self._histories.setdefault(maker, MemoryHistory())
+                history.add(Reading(now, used[1], read / max(len(workers), 1)))
+                if leak := history.leak(2 * setup.budget_bytes + setup.window_bytes):
+                    leaks.append((leak, maker.number))
+        self._set(metrics.WORKER_MEMORY, resident, dataset=dataset)
+        if resident or (makers and not workers):
+            self._set(metrics.MEMORY_GROWTH, sum(leak.per_second for leak, _ in leaks), dataset=dataset)
+            self.leaks.pop(dataset, None)
+        if leaks:
+            worst, number = max(leaks, key=lambda each: each[0])
+            self.leaks[dataset] = Finding("leak", dataset, worst.bytes, time.time(), number)
+
+    def _set(self, metric: metrics.Metric, value: float, **labels: str) -> None:
+        self._recorder.set_gauge(metric, value, None, labels)

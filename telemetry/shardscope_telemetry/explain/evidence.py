@@ -1,0 +1,117 @@
+"""The sentences that back a verdict, and name the object, sample, line or worker behind it."""
+
+from collections.abc import Iterator
+
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.explain import words
+from shardscope_telemetry.explain.facts import Capacity, Facts
+from shardscope_telemetry.explain.words import STAGE_NAMES, counted, megabytes
+from shardscope_telemetry.findings import Ending
+from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.totals import Stats, by_label
+
+STORE_CAUSES = ("throttled", "outage", "slow_object", "bandwidth")
+
+
+def ending(how: Ending | None) -> str:
+    """Nothing for a job that has not been seen to end badly."""
+    if how and how.outcome == "failed":
+        return f"The job failed with {how.error.rstrip('.')}."
+    return f"The job was ended by {how.signal}." if how and how.outcome == "signal" else ""
+
+
+def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
+    """One sentence on the thing behind the cause, if there is one to name."""
+    total = ledger.total
+    if cause == "slow_object" and (objects := facts.all("slow_object")):
+        worst = [each for each in objects[:3] if each.value >= objects[0].value / 4]
+        return f"The time went to {words.listed((each.url, each.value) for each in worst)}."
+    if cause == "hang" and (found := facts.first("stuck") or facts.first("stall")):
+        on = f" on {words.sample(found)}" if found.sample else ""
+        state = "has been stuck" if found.kind == "stuck" else "was stuck"
+        at = f", at {found.line}" if found.line else ""
+        return f"{words.who(found).capitalize()} {state} for {found.value:.0f} s{on}{at}."
+    if cause in ("slow_sample", "hang") and (found := facts.first("slow_sample")):
+        sizes = [each.value for each in facts.all("large_sample") if each[5:7] == found[5:7]]
+        size = f" ({megabytes(sizes[0])})" if sizes and sizes[0] >= 1e5 else ""
+        at = f", at {found.line}" if found.line else ""
+        return f"The slowest was {words.sample(found)}{size}, which took {found.value:.1f} s{at}."
+    if cause == "worker_died" and (found := facts.first("death")):
+        memory = f" with {megabytes(found.value)} of memory" if found.value else ""
+        on = f", on {words.sample(found)}" if found.sample else ""
+        return f"Worker {found.worker} {found.detail}{memory}{on}."
+    if cause == "memory" and (rate := total(metrics.MEMORY_GROWTH)):
+        left, found = total(metrics.MEMORY_AVAILABLE), facts.first("leak")
+        grown = f": {words.who(found)} has gained {megabytes(found.value)}" if found else ""
+        return (
+            f"Memory is growing by {megabytes(rate * 60)} a minute{grown}. "
+            f"The {megabytes(left)} left would run out in {words.time_span(left / rate)}."
+        )
+    if cause == "shared_memory" and (misses := total(metrics.SHARED_MEMORY_MISSES)):
+        return (
+            f"There is no room in shared memory (/dev/shm): {misses:,.0f} of the batches took a slower way."
+        )
+    if cause == "cpu" and (cores := total(metrics.CORES)):
+        setup = facts.setup(ledger)
+        workers = counted(setup.workers, "worker") if setup else "its workers"
+        return f"This rank has {counted(cores, 'core')} for {workers}."
+    if cause == "throttled" and (refused := total(metrics.RETRIES, reason="throttled")):
+        return f"The store throttled {refused:,.0f} of {total(metrics.ATTEMPTS):,.0f} requests."
+    return ""
+
+
+def details(cause: str, ledger: Ledger, stats: Stats, facts: Facts) -> Iterator[str]:
+    if cause in STORE_CAUSES:
+        yield from _storage(ledger, stats)
+    if cause in ("slow_stage", "cpu"):
+        lines = facts.all("hot_line")
+        if (seen := sum(each.value for each in lines)) >= 0.25:
+            hottest = (
+                f"{each.line} ({each.value / seen:.0%})" for each in lines[:3] if each.value >= seen / 10
+            )
+            yield f"The hottest lines: {', '.join(hottest)}."
+    if cause == "cpu" and (queued := ledger.total(metrics.WORKER_QUEUED)):
+        yield f"The workers ran for {ledger.total(metrics.WORKER_CPU):.1f} s and queued for a core for {queued:.1f} s."
+
+
+def headroom(found: Capacity | None) -> Iterator[str]:
+    if found and found.setup.workers:
+        hands = min(found.setup.workers, found.most_useful_workers)
+        if (times := hands / max(found.load, 1e-3)) >= 1.1:
+            faster = "over 100" if times > 100 else f"{times:.1f}"
+            yield (
+                f"Headroom: the loader could feed steps {faster} times as fast. "
+                f"It needs {found.workers_needed} of its {counted(found.setup.workers, 'worker')}."
+            )
+
+
+def stage_totals(ledger: Ledger) -> Iterator[str]:
+    if spent := by_label(ledger, metrics.STAGE_SECONDS, "stage"):
+        named = ((STAGE_NAMES.get(stage, stage), seconds) for stage, seconds in spent.items())
+        yield f"The loading processes spent their time on {words.listed(named)}."
+
+
+def faults(stats: Stats) -> Iterator[str]:
+    counts = {
+        "retries": stats.retries,
+        "watchdog reconnects": stats.watchdog_reconnects,
+        "failed key refreshes": stats.credential_refresh_failures,
+        "skipped samples": stats.samples_skipped,
+        "worker restarts": stats.worker_restarts,
+    }
+    if listed := ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count):
+        yield listed.capitalize() + "."
+
+
+def _storage(ledger: Ledger, stats: Stats) -> Iterator[str]:
+    facts = []
+    if stats.bytes_read:
+        facts.append(f"{stats.bytes_read / 1e6:,.1f} MB read from the store")
+    if (latency := ledger.mean(metrics.FIRST_BYTE)) is not None:
+        facts.append(f"{latency * 1000:,.0f} ms to the first byte")
+    if (rate := ledger.mean(metrics.STREAM_THROUGHPUT)) is not None:
+        facts.append(f"{rate / 1e6:,.1f} MB/s a connection")
+    if lookups := stats.cache_hits + stats.cache_misses + stats.cache_corrupt:
+        facts.append(f"{stats.cache_hits / lookups:.0%} cache hits")
+    if facts:
+        yield ", ".join(facts) + "."

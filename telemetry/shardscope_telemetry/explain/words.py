@@ -1,0 +1,61 @@
+"""One set of words for `diagnose()`, `top` and the report."""
+
+import math
+from collections.abc import Iterable
+
+from shardscope_telemetry.findings import Finding
+
+STAGE_NAMES = {
+    "storage": "storage",
+    "credentials": "credentials",
+    "parse": "parsing",
+    "transform": "the transform",
+    "collate": "collation",
+    "startup": "worker start-up",
+    "other": "untimed work",
+}
+CAUSE_NAMES = {
+    "throttled": "storage that throttles requests",
+    "outage": "a storage outage",
+    "slow_object": "a slow object in storage",
+    "bandwidth": "storage",
+    "credentials": "credentials",
+    "slow_stage": "a slow stage",
+    "slow_sample": "a slow sample",
+    "hang": "a hang",
+    "cpu": "too few cores",
+    "memory": "growing memory",
+    "worker_died": "a worker that died",
+    "shared_memory": "full shared memory",
+    "other_rank": "another rank",
+    "startup": "worker start-up",
+}
+
+
+def listed(times: Iterable[tuple[str, float]]) -> str:
+    named = list(times)
+    shown = [(name, seconds) for name, seconds in named if seconds >= 0.05] or named[:1]
+    return ", ".join(f"{name} ({seconds:.1f} s)" for name, seconds in shown)
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{round(number, 1):g} {noun}{'s' * (number != 1)}"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.{int(size < 1e7)}f} MB"
+
+
+def time_span(seconds: float) -> str:
+    unit, length = next(
+        each for each in (("hour", 3600), ("minute", 60), ("second", 0)) if seconds >= 2 * each[1]
+    )
+    return counted(math.ceil(seconds / (length or 1)), unit)
+
+
+def who(finding: Finding) -> str:
+    return "the main process" if finding.worker is None else f"worker {finding.worker}"
+
+
+def sample(finding: Finding) -> str:
+    return f"sample {finding.sample} of {finding.url}"

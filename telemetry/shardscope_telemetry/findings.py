@@ -1,0 +1,105 @@
+"""What a verdict names and metrics cannot hold: objects, samples, lines of code, and how the job ended."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from shardscope_telemetry.redact import redact
+
+_KEPT = 5  # of each kind, for each dataset
+_CANDIDATES = 64
+_MAX_ERROR_CHARACTERS = 2000
+
+# What `value` holds for each kind.
+Kind = Literal[
+    "slow_object",  # seconds lost to it
+    "slow_sample",  # seconds that the user's code took over it
+    "large_sample",  # bytes
+    "hot_line",  # seconds in which a stack was seen there
+    "waiting",  # seconds of the wait under way, whose cause is the detail
+    "stuck",  # seconds for which an awaited worker has been at one thing, and still is
+    "stall",  # seconds that an overdue batch had been awaited
+    "death",  # the worker's memory in bytes
+    "leak",  # bytes of growth
+]
+_ADDED_UP = ("slow_object", "hot_line")
+_LATEST_FIRST = ("stall", "death")
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    dataset: str
+    value: float
+    time: float  # when it was last seen, in seconds since 1970
+    worker: int | None = None
+    url: str = ""
+    sample: str = ""
+    line: str = ""  # of the user's code
+    detail: str = ""
+
+
+class Findings:
+    """Keeps the few greatest of each kind. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._groups = defaultdict[tuple[str, str], dict[object, Finding]](dict)
+
+    def add(self, new: Finding) -> None:
+        group = self._groups[new.kind, new.dataset]
+        key: object = new.line if new.kind == "hot_line" else (new.url, new.sample)
+        key = new if new.kind in _LATEST_FIRST else key
+        if old := group.get(key):
+            value = old.value + new.value if new.kind in _ADDED_UP else max(old.value, new.value)
+            new = new._replace(value=value, line=new.line or old.line, detail=new.detail or old.detail)
+        elif len(group) >= _CANDIDATES:
+            del group[min(group, key=lambda each: _weight(group[each]))]
+        group[key] = new
+
+    def greatest(self) -> list[Finding]:
+        return [each for group in self._groups.values() for each in ranked(group.values())[:_KEPT]]
+
+
+def _weight(finding: Finding) -> float:
+    return finding.time if finding.kind in _LATEST_FIRST else finding.value
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=_weight, reverse=True)
+
+
+class Ending(NamedTuple):
+    outcome: Literal["finished", "failed", "signal", "unknown"]  # unknown: still running, or killed outright
+    time: float
+    error: str = ""
+    cause: str = "none"
+    dataset: str = ""
+    sample: str = ""
+    url: str = ""
+    signal: str = ""
+
+
+# By their text, since torch raises RuntimeError for everything, and we do not import the loader's errors.
+_CAUSES_OF_ERRORS = {
+    "credentials": r"^CredentialsError",
+    "throttled": r"^UnavailableError.*(throttl|Slow ?Down|\b429\b)",
+    "outage": r"^UnavailableError",
+    "shared_memory": r"^RuntimeError.*(shared memory|</torch_)",
+    "worker_died": r"^(WorkerDiedError|KillingSampleError|RuntimeError: DataLoader worker \(pid)",
+    "memory": r"^MemoryError",
+    "hang": r"^RuntimeError: DataLoader timed out",
+}
+_SAMPLE = re.compile(r"""(?:[Ss]ample|worked on|batch from) ('[^']*'|"[^"]*"|\d+) of (\S*[^\s.,:;])""")
+_URL = re.compile(r"\b[a-z][a-z0-9]{0,15}://\S*[^\s.,:;)]")
+
+
+def ending_of(error: BaseException, time: float, dataset: str = "") -> Ending:
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("signal", time, signal="SIGINT")
+    text = " ".join([f"{type(error).__name__}: {error}", *map(str, getattr(error, "__notes__", ()))])
+    text = redact(text)[:_MAX_ERROR_CHARACTERS]
+    cause = next((name for name, sign in _CAUSES_OF_ERRORS.items() if re.search(sign, text, re.S)), "none")
+    if named := _SAMPLE.search(text):
+        return Ending("failed", time, text, cause, dataset, named[1].strip("'\""), named[2])
+    url = _URL.search(text)
+    return Ending("failed", time, text, cause, dataset, url=url[0] if url else "")

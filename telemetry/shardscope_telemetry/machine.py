@@ -1,0 +1,75 @@
+"""The cores and memory that this rank can have, and what a process uses of them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from shardscope_telemetry import identity
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cores() -> float:
+    """This rank's share, by its affinity, its cgroup's quota, and the other ranks on the host."""
+    own = _affinity(0)
+    # Ranks that are pinned one by one have their cores to themselves; their launcher has them all.
+    shared = min([max(own, _affinity(os.getppid())), *_quotas()])
+    return min(own, shared / identity.ranks_on_host())
+
+
+def available_memory() -> float:
+    """Bytes until the host or the cgroup runs out. File pages that the kernel can drop count as free."""
+    room = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        for limit, used, droppable in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                left = int((folder / limit).read_text()) - int((folder / used).read_text())
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                room.append(left + int(counts.get(droppable, 0)))
+    return max(min(room), 0)
+
+
+def memory_of(pid: int) -> tuple[int, int] | None:
+    """Resident bytes, and those of them that are not mapped files. None once the process has ended."""
+    with contextlib.suppress(psutil.Error, OSError):
+        used = psutil.Process(pid).memory_info()
+        return (used.rss, used.rss - getattr(used, "shared", 0)) if used.rss else None
+    return None
+
+
+def queued_seconds(process: int | str) -> float:
+    """Seconds spent waiting for a core, which Linux reports and psutil does not."""
+    with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{process}/schedstat") as file:
+        return int(file.read().split()[1]) / 1e9
+    return 0.0
+
+
+def _affinity(pid: int) -> int:
+    with contextlib.suppress(AttributeError, OSError):  # macOS has none
+        return len(os.sched_getaffinity(pid))
+    return os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[float]:
+    for folder in _cgroup_folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+                if quota > 0:
+                    yield quota / period
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, whose limits hold too. Versions 1 and 2."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                yield from (CGROUPS / controllers / each for each in (own, *own.parents))

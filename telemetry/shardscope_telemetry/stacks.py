@@ -1,0 +1,51 @@
+"""Python stacks as one line of text, and the user's own line in them."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+
+Frame = tuple[str, int, str]  # file, line, function
+
+_MAX_FRAMES = 24
+_PACKAGE = re.compile(r"/(loader|telemetry|site-packages|dist-packages)/shardscope(_telemetry)?/")
+_CALLERS = ("pipeline/calls.py", "pipeline/deliveries.py", "workers/process.py")
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def frames_of(frame: FrameType | None) -> list[Frame]:
+    """Innermost first."""
+    walked = traceback.walk_stack(frame) if frame else ()
+    return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walked]
+
+
+def frames_in_dump(dump: str) -> list[Frame]:
+    """The main thread's, which `faulthandler` writes last."""
+    main = dump.rpartition("(most recent call first)")[2]
+    return [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(main)]
+
+
+def users_line(frames: Sequence[Frame]) -> str:
+    """The innermost line of what our code has called: the user's own, or failing that a library's."""
+    called = []
+    for frame in frames:
+        if not _is_ours(frame[0]):
+            called.append(frame)
+        elif frame[0].endswith(_CALLERS) or any(not _is_library(file) for file, _, _ in called):
+            break  # beyond this lies the script that started the loader
+    own = [frame for frame in called if not _is_library(frame[0])]
+    return as_text((own or called or list(frames))[:1])
+
+
+def as_text(frames: Sequence[Frame]) -> str:
+    return " < ".join(f"{file}:{line} in {function}" for file, line, function in frames[:_MAX_FRAMES])
+
+
+def _is_ours(file: str) -> bool:
+    return _PACKAGE.search(file) is not None
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file

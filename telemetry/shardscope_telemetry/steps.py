@@ -1,0 +1,160 @@
+"""The time that each optimizer step lost, and the job's lost time: the sum of each step's longest loss.
+
+A long run has too many steps to keep. So a rank keeps all its long losses, and the short ones of a sample of
+steps that is the same on every rank. Long losses then add up exactly, and short ones are estimated.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+MAX_STEPS = 4096  # for each loader
+
+
+class Steps(NamedTuple):
+    """One loader's on one rank."""
+
+    done: int
+    floor: float  # every loss of this many seconds is here
+    stride: int  # and the shorter ones of one step in this many
+    losses: Sequence[tuple[int, float, str]]  # step, seconds, cause
+
+
+class Loss(NamedTuple):
+    rank: int
+    cause: str
+
+
+def _is_sampled(step: int, stride: int) -> bool:
+    """Scattered, since every nth step might always be the same worker's."""
+    return (step * 0x9E3779B1 & 0xFFFFFFFF) * stride < 1 << 32
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.done = 0
+        self._floor, self._stride = 0.001, 1
+        self._losses: dict[int, tuple[int, float, str]] = {}
+        self._latest_causes: dict[str, float] = {}
+        self._latest = -1
+
+    def add(self, step: int, seconds: float, cause: str) -> None:
+        """A step's loss may come in pieces. It goes to the cause that had most of it."""
+        if step != self._latest:
+            self._drop_if_unwanted(self._latest)
+            self._latest, self._latest_causes = step, {}
+            while len(self._losses) >= MAX_STEPS:
+                self._thin()
+        causes = self._latest_causes
+        causes[cause] = causes.get(cause, 0.0) + seconds
+        if len(causes) > 1:
+            cause = max(causes, key=causes.__getitem__)
+        self._losses[step] = step, sum(causes.values()), cause
+
+    def steps(self, first: int = 0) -> Steps:
+        losses = [each for each in self._losses.values() if each[0] >= first]
+        return Steps(self.done, self._floor, self._stride, losses)
+
+    def _thin(self) -> None:
+        if sum(seconds >= self._floor for _, seconds, _ in self._losses.values()) > MAX_STEPS // 2:
+            self._floor *= 2
+        else:
+            self._stride *= 2
+        for step in list(self._losses):
+            self._drop_if_unwanted(step)
+
+    def _drop_if_unwanted(self, step: int) -> None:
+        loss = self._losses.get(step)
+        if loss and loss[1] < self._floor and not _is_sampled(step, self._stride):
+            del self._losses[step]
+
+
+def longest_losses(
+    ranks: Mapping[int, Steps], first: int = 0, end: float = float("inf")
+) -> dict[Loss, float]:
+    """The seconds that the job lost in these steps of one loader, by the rank that lost most in each."""
+    floor, stride = max(each.floor for each in ranks.values()), max(each.stride for each in ranks.values())
+    longest: dict[int, tuple[float, int, str]] = {}
+    for rank, steps in ranks.items():
+        for step, seconds, cause in steps.losses:
+            if first <= step < end and cause != "other_rank" and seconds > longest.get(step, (0,))[0]:
+                longest[step] = seconds, rank, cause
+    lost = defaultdict[Loss, float](float)
+    for step, (seconds, rank, cause) in longest.items():
+        if seconds >= floor:
+            lost[Loss(rank, cause)] += seconds
+        elif _is_sampled(step, stride):
+            lost[Loss(rank, cause)] += seconds * stride
+    return lost
+
+
+def by_loader(ranks: Mapping[int, Sequence[Steps]]) -> list[dict[int, Steps]]:
+    """Loaders are matched by the order of their first use, since ranks may name their datasets differently."""
+    count = max(map(len, ranks.values()), default=0)
+    return [{rank: own[at] for rank, own in ranks.items() if at < len(own)} for at in range(count)]
+
+
+class Laggard(NamedTuple):
+    rank: int
+    host: str
+    cause: str
+    stage: str
+    seconds: float  # that the job lost to it
+
+
+class JobLoss(NamedTuple):
+    seconds: float  # in the training loop
+    causes: Mapping[str, float]  # seconds lost
+    laggards: Sequence[Laggard]  # the worst few, worst first
+    ranks: int
+
+    @property
+    def lost(self) -> float:
+        return sum(self.causes.values())
+
+    def since(self, earlier: "JobLoss") -> "JobLoss":
+        before = {each.rank: each.seconds for each in earlier.laggards}
+        laggards = [
+            each._replace(seconds=each.seconds - before.get(each.rank, 0.0)) for each in self.laggards
+        ]
+        causes = {
+            cause: max(lost - earlier.causes.get(cause, 0.0), 0.0) for cause, lost in self.causes.items()
+        }
+        laggards.sort(key=lambda each: -each.seconds)
+        return JobLoss(self.seconds - earlier.seconds, causes, laggards, self.ranks)
+
+    @property
+    def share(self) -> float:
+        return min(self.lost / self.seconds, 1.0) if self.seconds > 0 else 0.0
+
+
+class Member(NamedTuple):
+    """What the job's figure needs of a rank."""
+
+    host: str
+    stage: str  # that it waited on most
+    seconds: float  # in the training loop
+    loaders: Sequence[Steps]
+
+
+def job_loss(
+    members: Mapping[int, Member], settled: Mapping[Loss, float] | None = None, first: Sequence[int] = ()
+) -> JobLoss:
+    """`settled` is what was lost before each loader's `first` step."""
+    lost = defaultdict[Loss, float](float, settled or {})
+    for at, ranks in enumerate(by_loader({rank: each.loaders for rank, each in members.items()})):
+        for loss, seconds in longest_losses(ranks, first[at] if at < len(first) else 0).items():
+            lost[loss] += seconds
+    causes, of_rank = defaultdict[str, float](float), defaultdict[int, dict[str, float]](dict)
+    for (rank, cause), seconds in lost.items():
+        causes[cause] += seconds
+        of_rank[rank][cause] = seconds
+    laggards = [
+        Laggard(
+            rank, members[rank].host, max(own, key=own.__getitem__), members[rank].stage, sum(own.values())
+        )
+        for rank, own in of_rank.items()
+        if rank in members
+    ]
+    seconds = max((each.seconds for each in members.values()), default=0.0)
+    return JobLoss(seconds, dict(causes), sorted(laggards, key=lambda each: -each.seconds)[:8], len(members))

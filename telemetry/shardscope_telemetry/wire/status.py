@@ -1,0 +1,95 @@
+"""What each maker of batches is doing this instant, where the rank can see it without asking.
+
+A worker's status is in shared memory, so it can be read while the worker is stuck in native code.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from shardscope_telemetry.catalogue import STAGE_SECONDS
+from shardscope_telemetry.findings import Ending
+from shardscope_telemetry.process import PerProcess
+
+LOOK_SECONDS = 0.05  # between looks at statuses and stacks
+PAGE_BYTES = 2048
+STAGES = ("", *STAGE_SECONDS.labels["stage"])
+CODES = {stage: float(code) for code, stage in enumerate(STAGES)}
+STAGE, ENTERED, KEY_WAITERS = range(3)
+NO_ITEM, ALL_ITEMS = -1, -2
+_NUMBERS_BYTES = 24
+_URL = struct.Struct(f"{PAGE_BYTES - _NUMBERS_BYTES}s")
+
+
+class InHand(Protocol):
+    """The samples that the user's code is working on."""
+
+    index: Any  # its first entry is a place among the items, or NO_ITEM or ALL_ITEMS
+    items: Sequence[tuple[Any, tuple[Any, ...]]]  # each with its name and URL; only in their own process
+
+    def read(self) -> tuple[tuple[Any, ...] | None, bool]: ...
+
+
+class Status:
+    def __init__(self, page: Any = None, in_hand: InHand | None = None) -> None:
+        self._page = memoryview(bytearray(PAGE_BYTES) if page is None else page).cast("B")
+        self.numbers: Any = self._page[:_NUMBERS_BYTES].cast("d")
+        self.in_hand = in_hand
+
+    @property
+    def stage(self) -> str:
+        stage = STAGES[int(self.numbers[STAGE])]
+        return "credentials" if stage == "storage" and self.numbers[KEY_WAITERS] else stage
+
+    @property
+    def awaited_url(self) -> str:
+        return bytes(self._page[_NUMBERS_BYTES:]).rstrip(b"\0").decode(errors="replace")
+
+    @awaited_url.setter
+    def awaited_url(self, url: str) -> None:
+        _URL.pack_into(self._page, _NUMBERS_BYTES, url.encode(errors="backslashreplace"))
+
+
+@dataclass(eq=False)
+class Maker:
+    """A worker of ours, or without a `number` the trainer's own thread."""
+
+    dataset: str
+    status: Status
+    pid: int
+    number: int | None = None
+    thread: int | None = None
+    ready: Callable[[], int] = int  # batches that have arrived and wait for the trainer
+    dump_stacks: Callable[[], str] = str  # asks for a dump, and gives that of the call before
+    replaces_dead: bool = False
+    ended: bool = False
+
+
+class Wait(NamedTuple):
+    """For one batch; finished, or under way."""
+
+    key: tuple[int, int]  # the same for all sightings of one wait
+    dataset: str
+    step: int
+    seconds: float
+    stage: str = ""  # where the trainer itself knows it, or "other_rank"
+    maker: Maker | None = None
+
+
+class Live:
+    """What a rank's training threads leave for its observer."""
+
+    def __init__(self) -> None:
+        self.makers: set[Maker] = set()
+        self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
+        self.finished_waits: deque[tuple[Any, ...]] = deque(maxlen=1 << 16)  # the fields of a `Wait`
+        self.batches: dict[str, int] = {}  # by dataset, in the order of first use
+        self.batches_per_step = 1
+        self.memory: dict[tuple[str, int | None], int] = {}  # as last read, by dataset and worker
+        self.failure: Ending | None = None  # of the latest pass
+        self.on_pass_end: Callable[[], None] = lambda: None
+
+
+live = PerProcess(Live)
