@@ -374,7 +374,7 @@ WORKER_RESTART = SpanKind(
 )
 STALL = SpanKind(
     "shardscope.stall",
-    "A worker while a batch is overdue; `awaited` marks the one that owes it. The warning is one line for all.",
+    "A worker while a batch is overdue; `awaited` marks the one that owes it.",
     "its epoch",
     ("dataset", "awaited", "stage", "sample", "url", "line", "stack"),
 )

@@ -7,7 +7,7 @@ from shardscope_telemetry.process import PerProcess
 
 
 class Setup(NamedTuple):
-    """The settings in force, which advice is computed from. The default stands for a loader that is not ours."""
+    """The settings in force, which advice is computed from."""
 
     workers: int = 0
     partitions: int | None = None  # this rank's, where the user has fixed their number

@@ -14,7 +14,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 def cores() -> float:
     """This rank's share, by its affinity, its cgroup's quota, and the other ranks on the host."""
-    own = _affinity(0)
+    own = _affinity(os.getpid())  # the main thread's, which workers inherit
     # Ranks that are pinned one by one have their cores to themselves; their launcher has them all.
     shared = min([max(own, _affinity(os.getppid())), *_quotas()])
     return min(own, shared / identity.ranks_on_host())

@@ -1,7 +1,7 @@
 """The run record on disk, and reading it back. Each rank's process has a folder of its own.
 
-totals.json         who it is, its totals, findings and settings, its progress over time, the time that its steps
-                    lost, and how it ended; replaced whole, every two seconds
+totals.json         who it is, its totals, findings and settings, its progress over time, the time that
+                    its steps lost, and how it ended; replaced whole, every two seconds
 SIGTERM, SIGHUP     empty, unless that signal ended the process: then, the stack that it had
 spans.jsonl         healthy streams and cache lookups, one span a line
 notable.jsonl       all other spans, kept apart so that the healthy ones cannot crowd them out

@@ -89,7 +89,7 @@ def longest_losses(
 
 
 def by_loader(ranks: Mapping[int, Sequence[Steps]]) -> list[dict[int, Steps]]:
-    """Loaders are matched by the order of their first use, since ranks may name their datasets differently."""
+    """Loaders are matched by the order of their first use, since ranks may name them differently."""
     count = max(map(len, ranks.values()), default=0)
     return [{rank: own[at] for rank, own in ranks.items() if at < len(own)} for at in range(count)]
 

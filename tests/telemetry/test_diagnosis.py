@@ -16,7 +16,7 @@ from shardscope.testing import Faults, tar_bytes
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.collect.causes import share_out
 from shardscope_telemetry.emit import events, stages, trainer
-from shardscope_telemetry.explain.diagnosis import judge
+from shardscope_telemetry.explain.verdict import judge
 from shardscope_telemetry.ledger import Ledger
 from tests.support import wait_until
 

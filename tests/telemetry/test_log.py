@@ -130,10 +130,10 @@ def test_an_overdue_batch_names_what_each_worker_is_doing():
     )
 
 
-def test_an_overdue_batch_names_a_worker_that_never_reported(tmp_path):
+def test_an_overdue_batch_names_a_worker_that_is_still_starting(tmp_path):
     code = """
         options = dict(worker_init_fn=lambda n: n and released.wait(20), multiprocessing_context="fork")
         list(shardscope.DataLoader(shardscope.StreamingDataset(sys.argv[1]), num_workers=2, **options))
         """
     line = overdue_line("worker 0", code, write_shards(tmp_path, [50, 50]))
-    assert "worker 1 has not reported" in line
+    assert re.search(r"worker 1 \(pid \d+\) in startup for [\d.]+ s \(awaited\)", line)

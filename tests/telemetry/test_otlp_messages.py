@@ -9,6 +9,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
+import shardscope
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs import otlp_messages
@@ -36,7 +37,7 @@ records = st.fixed_dictionaries(
         "start": times,
         "end": times,
         "attributes": st.dictionaries(st.sampled_from(["url", "offset", "rank", "bytes"]), values),
-        "error": st.none() | texts,
+        "error": st.none() | texts.map("OSError: {}".format),
     }
 )
 
@@ -48,8 +49,12 @@ def as_sdk_span(record):
     def valid(value):
         return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
-    attributes, error = record["attributes"] | {"run": "r1", "rank": 3}, record["error"]
+    attributes, error = dict(record["attributes"]), record["error"]
+    attributes |= {"url.full": attributes["url"]} if "url" in attributes else {}
+    attributes |= {"error.type": "OSError"} if error else {}
+    attributes |= {"run": "r1", "rank": 3}
     return ReadableSpan(
+        kind=trace.SpanKind.CLIENT if record["name"] == "shardscope.stream" else trace.SpanKind.INTERNAL,
         name=record["name"],
         context=context(record["trace_id"], record["span_id"]),
         parent=record["parent_id"] and context(record["trace_id"], record["parent_id"]),
@@ -59,7 +64,7 @@ def as_sdk_span(record):
         status=trace.Status(trace.StatusCode.ERROR, valid(error)) if error else trace.Status(),
         start_time=record["start"],
         end_time=record["end"],
-        instrumentation_scope=InstrumentationScope("shardscope"),
+        instrumentation_scope=InstrumentationScope("shardscope", shardscope.__version__),
     )
 
 

@@ -6,7 +6,7 @@ from shardscope_telemetry import catalogue, record
 from tests.support import REPOSITORY, service, wait_until
 from tests.telemetry.jobs import job, source
 
-GOLDEN = REPOSITORY / "tests/golden/run-record-v1"
+GOLDEN = REPOSITORY / "tests/golden/run-record-v2"
 
 
 def only_record(folder):
@@ -72,3 +72,12 @@ def test_what_is_written_today_has_the_golden_records_fields(tmp_path):
 
     job("stream(retries=1)", env={"SHARDSCOPE_RECORD": tmp_path})
     assert fields(only_record(tmp_path).folder) == fields(GOLDEN / "rank-0")
+
+
+def test_the_golden_record_says_how_its_job_ended_and_one_of_version_1_has_no_word():
+    ending = only_record(GOLDEN).ending
+    assert (ending.outcome, ending.sample, ending.url) == ("failed", "00100", "/data/train/012.tar")
+    assert (
+        record.read_record(GOLDEN.with_name("run-record-v1") / "rank-0/totals.json").ending.outcome
+        == "unknown"
+    )

@@ -24,7 +24,7 @@ def describe(loader: DataLoader[Any], pipeline: Pipeline, layout: Layout) -> Non
         budget_bytes=client.read_ahead.budget_bytes,
         range_bytes=client.read_ahead.range_bytes,
         window_bytes=sum(each.window_bytes or 0 for each in pipeline.inputs),
-        cached=all(each.fetcher.cache is not None for each in sources),
+        cached=all(each.fetcher.has_cache for each in sources),
         outage_seconds=client.policy.retry.outage_seconds,
     )
     trainer.describe(pipeline.name, setup)

@@ -28,6 +28,7 @@ class Check(NamedTuple):
 class Fetcher:
     def __init__(self, client: Client, cache: CacheAccess | None) -> None:
         self._client, self._cache, self._name = client, cache, client.policy.dataset
+        self.has_cache = cache is not None
 
     def is_cached(self, key: str | None) -> bool:
         return key is not None and self._cache is not None and self._cache.has(key)

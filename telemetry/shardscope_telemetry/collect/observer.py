@@ -72,7 +72,7 @@ class Observer:
         under_way = [wait for each in current.passes.copy() if (wait := each())]
         finished = [current.finished_waits.popleft() for _ in range(len(current.finished_waits))]
         for key, dataset, step, seconds, stage in finished:
-            booked, sight = self._seen.pop(key, None) or (0.0, _Sight(stage) if stage else _UNSEEN)
+            booked, sight = self._seen.pop(key, (0.0, _Sight(stage) if stage else _UNSEEN))
             if seconds > booked:
                 self._pieces[dataset].append((step, seconds - booked, sight))
         for wait in under_way:
@@ -166,8 +166,8 @@ class Observer:
             if cause == "slow_object":
                 self.kept.add(Finding("slow_object", known.dataset, waited, time.time(), url=url))
             return "worker_died" if sight.after_death and cause == "bandwidth" else cause
-        if stretch and stage not in _PLAIN_CAUSES and (cause := self._outlier(stretch, known)):
-            return cause
+        if stretch and stage not in _PLAIN_CAUSES and (outlier := self._outlier(stretch, known)):
+            return outlier
         if sight.after_death and stage != "credentials":
             return "worker_died"
         if stage == "other" and known.lacks_shared_memory:

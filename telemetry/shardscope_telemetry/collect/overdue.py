@@ -34,9 +34,9 @@ class Overdue:
         own = [each for each in own if each.maker.number is not None] or own
         for stretch in own:
             stretches.fetch_stack(stretch, processes)
-        if any(each.sample and each.seconds > 1 and not each.frames for each in own):
-            if wait.seconds < due + _DUMP_SECONDS:
-                return
+        lacks_stack = any(each.sample and each.seconds > 1 and not each.frames for each in own)
+        if lacks_stack and wait.seconds < due + _DUMP_SECONDS:
+            return
         self._told = wait.key, wait.seconds
         for stretch in own:
             self._add_span(wait, stretch)
@@ -85,7 +85,7 @@ def _lines(wait: Wait, own: list[Stretch], processes: Sequence[ProcessState]) ->
         reported = {each.worker: _describe_report(each) for each in processes if each.worker is not None}
         numbers = range(loaders.get().workers.get(wait.dataset, 0)) if reported else ()
         lines = {number: f"worker {number} has not reported: starting, or done" for number in numbers}
-        lines |= reported
+        lines.update(reported.items())
     return [lines[number] for number in sorted(lines, key=lambda each: each or 0)] or [
         "no worker has reported: they are starting, or read with another library"
     ]

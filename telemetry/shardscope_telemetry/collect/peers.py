@@ -1,7 +1,7 @@
 """The job's lost time while it runs, from all ranks' steps, through the process group's store.
 
 There is no collective, and no call that waits for another rank: a key is read only once it is known to exist.
-Each rank posts the steps that are not yet settled. Rank 0 settles those that all have done, and posts the sum.
+Each rank posts the steps that are not yet settled. Rank 0 settles those that all have done.
 """
 
 import contextlib

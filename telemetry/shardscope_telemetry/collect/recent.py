@@ -21,9 +21,11 @@ class StoreHistory:
         attributes = span["attributes"]
         if span["name"] == metrics.STREAM.name and attributes.get("outcome") == "ok":
             self._reads.append(span)
-        elif span["name"] in (metrics.RETRY.name, metrics.RECONNECT.name):
-            if attributes.get("reason") != "pending":
-                self._troubles.append(span)
+        elif (
+            span["name"] in (metrics.RETRY.name, metrics.RECONNECT.name)
+            and attributes.get("reason") != "pending"
+        ):
+            self._troubles.append(span)
 
     def store(self, datasets: set[str], blocked: Mapping[str, float]) -> Store:
         """`blocked` has the seconds for which workers have waited for each URL."""

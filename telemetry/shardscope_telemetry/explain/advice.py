@@ -67,17 +67,18 @@ def _more_hands(found: Capacity | None, cause: str, cores: float) -> Iterator[st
     if cause != "cpu" and most > setup.workers:
         yield f"{counted(most, 'worker')} would cut the waiting, and no more can help as things are; {have}"
     wanted = math.ceil(found.load)
-    if cause == "cpu" and found.cores and found.cores >= max(found.cores_needed, setup.workers):
+    if cause == "cpu" and found.cores and found.cores >= found.cores_needed:
         yield f"cores of its own: other programs keep this rank's {counted(found.cores, 'core')} busy"
     elif cause == "cpu" or (found.cores and found.cores_needed > found.cores):
         yield (
-            f"{counted(math.ceil(found.cores_needed), 'core')} for this rank, with {counted(wanted, 'worker')}, "
+            f"{counted(math.ceil(found.cores_needed), 'core')} for this rank, "
+            f"with {counted(wanted, 'worker')}, "
             f"would end the waiting; {have}, counting affinity, cgroup quota and the other ranks on the host"
         )
     if setup.partitions and wanted > setup.partitions:
-        yield f"a larger partitions=: this rank has {setup.partitions}, and work for {counted(wanted, 'worker')}"
+        yield f"a larger partitions=: this rank has {setup.partitions}, and work for {wanted} workers"
     elif setup.shards and wanted > setup.shards:
-        yield f"shardscope index: without it, {counted(setup.shards, 'shard')} cannot keep {wanted} workers busy"
+        yield f"shardscope index: there is work for {wanted} workers, and shards for {setup.shards}"
 
 
 def _more_bandwidth(ledger: Ledger, setup: Setup | None) -> Iterator[str]:
@@ -156,7 +157,7 @@ def _mend(cause: str, facts: Facts, setup: Setup | None) -> Iterator[str]:
         if death and death.sample:
             yield f"the same code on {words.sample(death)} with num_workers=0, to see if it is at fault"
     elif cause == "memory":
-        yield "look for what the transform, a stage or collate_fn keeps, such as a list or a cache without a limit"
+        yield "look for what the transform, a stage or collate_fn keeps, such as a cache without a limit"
         if setup and setup.persistent:
             yield "persistent_workers=False meanwhile, which frees the memory after each epoch"
     elif cause == "shared_memory":

@@ -71,7 +71,8 @@ def details(cause: str, ledger: Ledger, stats: Stats, facts: Facts) -> Iterator[
             )
             yield f"The hottest lines: {', '.join(hottest)}."
     if cause == "cpu" and (queued := ledger.total(metrics.WORKER_QUEUED)):
-        yield f"The workers ran for {ledger.total(metrics.WORKER_CPU):.1f} s and queued for a core for {queued:.1f} s."
+        ran = ledger.total(metrics.WORKER_CPU)
+        yield f"The workers ran for {ran:.1f} s and queued for a core for {queued:.1f} s."
 
 
 def headroom(found: Capacity | None) -> Iterator[str]:

@@ -50,7 +50,7 @@ class Capacity:
 
     @property
     def workers_needed(self) -> int | None:
-        """None if no number will do. Workers take whole partitions, so the one with the most sets the pace."""
+        """None if no number will do. Workers take whole partitions, so the busiest sets the pace."""
         needed, partitions = max(math.ceil(self.load - 0.05), 1), self.setup.partitions
         if partitions is None:
             return needed

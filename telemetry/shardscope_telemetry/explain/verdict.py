@@ -112,7 +112,7 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         tuple(map(printable, dict.fromkeys(advice))),
         causes[0],
         facts.job.share if facts.job else share if facts.world_size == 1 else None,
-        room.workers_needed if room and not is_idle_loop(room) else None,
+        room.workers_needed if room and found.cause in ORDINARY and not is_idle_loop(room) else None,
     )
 
 

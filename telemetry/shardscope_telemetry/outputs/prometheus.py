@@ -110,7 +110,8 @@ class PrometheusOutput(Output):
             advice = "Check prometheus_host and prometheus_port."
             if error.errno == errno.EADDRINUSE:
                 advice = (
-                    "It is in use, perhaps by another job, and will be tried again. Set SHARDSCOPE_PROMETHEUS_PORT or "
+                    "It is in use, perhaps by another job, and will be tried again. "
+                    "Set SHARDSCOPE_PROMETHEUS_PORT or "
                     "observe(prometheus_port=) to a free one; each rank adds its LOCAL_RANK to it."
                 )
             warn(f"No /metrics on {host} port {port}. {advice}", cause=error)

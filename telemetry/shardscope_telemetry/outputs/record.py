@@ -76,7 +76,7 @@ class RecordOutput(Output):
         self._signal_files = {}
 
     def _note_signals(self) -> None:
-        """By `faulthandler`, since a handler in Python would keep a job that is stuck in native code alive."""
+        """By `faulthandler`, since a handler in Python would keep a job stuck in native code alive."""
         self.abandon()
         for number in (signal.Signals[name] for name in record.SIGNALS):
             if signal.getsignal(number) == signal.SIG_DFL:

@@ -192,7 +192,7 @@ def _time() -> list[list[p.Panel]]:
             ),
             p.graph(
                 "Workers and cores",
-                "Workers in the run queue want a core and have none. With batches ready, the trainer does not wait.",
+                "Workers in the run queue want a core and have none.",
                 p.COUNT,
                 {
                     "ranks": f"count(max by (run, rank) ({NOW.select(c.INFO)}))",
