@@ -22,7 +22,8 @@ Reads outside any dataset, such as `shardscope.open`, have an empty `dataset`.
 ## Spans
 
 Every span also has `run`, `rank`, `pid` and, in a DataLoader worker, `worker`. Each gives a log line of the
-same name, at the level shown or, if it went wrong, as a warning.
+same name, at the level shown or, if it went wrong, as a warning. Spans of requests have the last answer's
+`server`, `status` and `request_id`.
 
 | name | one for each | parent | attributes | counted in | log level |
 |---|---|---|---|---|---|

@@ -27,7 +27,7 @@ from tests.support.shards import write_shards
 
 FORK = multiprocessing.get_context("fork")
 STEP = 0.04
-AT_ONCE = 5
+AT_ONCE = 6
 SMALL_READ_AHEAD = shardscope.ReadAhead(budget_bytes=1 << 15, connections=2)
 INCIDENTS = {}
 leaked = []
@@ -36,6 +36,11 @@ leaked = []
 def incident(function):
     INCIDENTS[function.__name__] = function
     return function
+
+
+def pause(seconds):
+    if seconds:  # even sleep(0) gives up the core
+        time.sleep(seconds)
 
 
 class Job:
@@ -118,7 +123,7 @@ def slow_object(job):
 @incident
 def credentials(job):
     def begin():
-        job.store.set_faults(Faults(key_lifetime=3600, issuer="reject", issuer_latency=1.5))
+        job.store.set_faults(Faults(key_lifetime=3600, issuer="reject", issuer_latency=3))
         job.store.revoke_keys()
 
     job.train(job.dataset(remote=True), at_batch=job.on_batch(3, begin))
@@ -144,7 +149,8 @@ def slow_sample(job):
 @incident
 def slow_stage(job):
     def tokenize(sample):
-        time.sleep(0.035 * job.faulty)  # the hot line
+        if job.faulty:
+            time.sleep(0.035)
 
     job.train(job.dataset().map(tokenize), workers=1, step=0.04)
 
@@ -156,7 +162,8 @@ def worker_died(job):
         (victim,) = [each for each in multiprocessing.active_children() if each.name.endswith("worker-1")]
         os.kill(victim.pid, signal.SIGKILL)
 
-    job.train(job.dataset(), at_batch=job.on_batch(10, kill))
+    # Not so quick that the worker has sent all its batches before it is killed.
+    job.train(job.dataset(lambda _: time.sleep(0.003)), step=0.08, at_batch=job.on_batch(10, kill))
 
 
 @incident
@@ -208,15 +215,13 @@ def ranks(job, delay):
         shardscope.observe(record=job.folder, run="job")
         dist.init_process_group("gloo", f"file://{job.folder}/group", rank=number, world_size=4)
         made = iter(range(1000))
-        dataset = job.dataset(
-            lambda _: time.sleep(delay(number, next(made)) * job.faulty), rank=0, world_size=1
-        )
+        dataset = job.dataset(lambda _: pause(delay(number, next(made)) * job.faulty), rank=0, world_size=1)
         dist.barrier()
         waits, asked = [], time.perf_counter()
         began = asked
         for _ in DataLoader(dataset, 4, collate_fn=list):
             waits.append(time.perf_counter() - asked)
-            time.sleep(STEP)
+            time.sleep(0.1)
             dist.barrier()
             asked = time.perf_counter()
         job.warm = None
@@ -233,12 +238,12 @@ def ranks(job, delay):
 
 @incident
 def ranks_in_turn(job):
-    ranks(job, lambda rank, sample: 0.6 * (sample == 30 + 40 * rank))
+    ranks(job, lambda rank, sample: 1.2 * (sample == 30 + 40 * rank))
 
 
 @incident
 def slow_rank(job):
-    ranks(job, lambda rank, _: 0.01 * (rank == 2))
+    ranks(job, lambda rank, _: 0.02 * (rank == 2))
 
 
 def run(folder, name):

@@ -58,6 +58,7 @@ class Attempt:
         self.waiting = False  # blocked on the store, rather than on keys or on the consumer
         self.opaque = False  # may rightly take long, as in someone else's client, which retries by itself
         self.answered = False  # the store said something, if only an error
+        self.reply: dict[str, str | int | None] = {}  # the server, status and request id, for spans
         self.sent_at = time.monotonic()
         self.descriptor: int | None = None
         self.address: Address | None = None  # of the server, once connected

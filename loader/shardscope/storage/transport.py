@@ -13,6 +13,7 @@ import urllib3
 from shardscope.errors import ConfigurationError
 from shardscope.storage import connections, logins
 from shardscope.storage.base import Attempt, Buffer
+from shardscope_telemetry.outputs import conventions
 from shardscope_telemetry.process import PerProcess
 
 Answer = urllib3.BaseHTTPResponse
@@ -66,7 +67,7 @@ class Transport:
             preload_content=False,
             decode_content=False,
         )
-        attempt.answered = True
+        attempt.answered, attempt.reply = True, conventions.of_reply(url, answer.status, answer.headers)
         return answer
 
     def close_idle(self) -> None:

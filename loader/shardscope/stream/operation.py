@@ -103,6 +103,7 @@ class Operation:
         self._attempts = self._failures = self._stalls = self._damaged_replies = 0
         self._failing_since: float | None = None
         self._offset_at_attempt = offset
+        self._reply: dict[str, str | int | None] = {}
         self.finished = False
         self._pid = os.getpid()
         if name == "get":
@@ -177,7 +178,7 @@ class Operation:
             advice = "" if reached else " The store never answered: check the endpoint and the network."
             self._fail(UnavailableError(f"Gave up on {public_url(self.url)}. Last cause: {failure}.{advice}"))
 
-        where = {"dataset": self.policy.dataset, "url": self.url, "offset": self.offset}
+        where = {"dataset": self.policy.dataset, "url": self.url, "offset": self.offset, **self._reply}
         if attempt.aborted:
             self._stalls += attempt.aborted == "stalled" and not attempt.received
             self.replaced_at_rate = rate if attempt.aborted == "slow" else None
@@ -197,7 +198,7 @@ class Operation:
         self.finished = True
         self.end_attempt()
         self._cancellation.listeners.discard(self._abort)
-        self._span.end(error, outcome=outcome, attempts=self._attempts, **self.summary())
+        self._span.end(error, outcome=outcome, attempts=self._attempts, **self._reply, **self.summary())
         outcome = "retried" if outcome == "ok" and self._attempts > 1 else outcome
         events.add(catalogue.OPERATIONS, dataset=self.policy.dataset, operation=self._name, outcome=outcome)
 
@@ -210,6 +211,7 @@ class Operation:
             patrol.get().remove(self._watch)
         if self.attempt and self.attempt.answered:
             self.policy.reached.add(self._origin)
+        self._reply = self.attempt.reply if self.attempt else self._reply
         self.attempt = self._watch = None
 
     def _count_damage(self, failure: DamagedReplyError) -> None:

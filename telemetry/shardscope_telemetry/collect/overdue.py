@@ -79,16 +79,15 @@ def _lines(wait: Wait, own: list[Stretch], processes: Sequence[ProcessState]) ->
     lines = {
         each.maker.number: _describe(each, states.get(each.maker.pid), each.maker is wait.maker)
         for each in own
-        if each.maker.number is not None or each.stage or not loaders.get().workers.get(wait.dataset)
     }
-    if not lines:  # the workers are torch's, and all that is known of them is what they report
+    if wait.dataset not in loaders.get().setups:  # the workers are torch's, and only their reports are known
         reported = {each.worker: _describe_report(each) for each in processes if each.worker is not None}
-        numbers = range(loaders.get().workers.get(wait.dataset, 0)) if reported else ()
-        lines = {number: f"worker {number} has not reported: starting, or done" for number in numbers}
+        for number in range(loaders.get().workers.get(wait.dataset, 0)):
+            lines[number] = f"worker {number} has not reported: starting, or reading with another library"
         lines.update(reported.items())
-    return [lines[number] for number in sorted(lines, key=lambda each: each or 0)] or [
-        "no worker has reported: they are starting, or read with another library"
-    ]
+        if len(lines) > 1 and not any(each.stage for each in own):
+            lines.pop(None, None)
+    return [lines[number] for number in sorted(lines, key=lambda each: each or 0)]
 
 
 def _describe(stretch: Stretch, state: ProcessState | None, awaited: bool) -> str:

@@ -7,6 +7,7 @@ for the innermost pass that is being waited for, or else as the step of those wh
 import itertools
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -185,6 +186,7 @@ def timed_pass(
     timer = _Timer(dataset)
     events.set_gauge(TRAINER_WAITING, timer.current_wait, span, dataset=dataset)
     live.get().failure = None
+    is_finalizing = sys.is_finalizing  # a pass left open is closed after this module's names have gone
     count, outcome, error = 0, "cancelled", None
     try:
         timer.ask()
@@ -202,8 +204,9 @@ def timed_pass(
         live.get().failure = ending_of(failure, time.time(), dataset)
         raise
     finally:
-        timer.close(outcome == "failed")
-        events.set_gauge(TRAINER_WAITING, 0.0, dataset=dataset)
-        events.set_gauge(TRAINER_WAITING, None, span, dataset=dataset)
-        events.end_epoch(dataset, span.context)
-        span.end(error, batches=count, outcome=outcome)
+        if not is_finalizing():
+            timer.close(outcome == "failed")
+            events.set_gauge(TRAINER_WAITING, 0.0, dataset=dataset)
+            events.set_gauge(TRAINER_WAITING, None, span, dataset=dataset)
+            events.end_epoch(dataset, span.context)
+            span.end(error, batches=count, outcome=outcome)

@@ -58,6 +58,7 @@ class _Waits:
 def classified(batches: Iterable[T], dataset: str) -> Iterator[T]:
     """The same batches, with each wait put down to starting, computing or being blocked."""
     waits, first = _Waits(dataset), True
+    is_finalizing = sys.is_finalizing
     asked, cpu = perf_counter(), process_time()
     try:
         for batch in batches:
@@ -74,5 +75,5 @@ def classified(batches: Iterable[T], dataset: str) -> Iterator[T]:
             yield batch
             asked, cpu = perf_counter(), process_time()
     finally:
-        if not sys.is_finalizing():  # a pass left open is closed after the builtins have gone
+        if not is_finalizing():  # a pass left open is closed after the builtins have gone
             waits.record()

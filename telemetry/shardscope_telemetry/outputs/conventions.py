@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from shardscope_telemetry.catalogue import OPERATION, STREAM
@@ -16,7 +17,14 @@ _RENAMED = {
     "request_id": "aws.request_id",
     "stack": "code.stacktrace",
 }
+_REQUEST_IDS = ("x-amz-request-id", "x-ms-request-id", "x-guploader-uploadid", "x-request-id")
 _ERROR_TYPE = re.compile(r"[A-Za-z_][\w.]*(?=:|$)")
+
+
+def of_reply(url: str, status: int, headers: Mapping[str, str]) -> dict[str, str | int | None]:
+    """What a span keeps of a store's answer."""
+    request_id = next((headers[name] for name in _REQUEST_IDS if name in headers), None)
+    return {"server": _server(url), "status": status, "request_id": request_id}
 
 
 def attributes_of(span: SpanRecord) -> Attributes:
