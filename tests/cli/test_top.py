@@ -56,10 +56,10 @@ def test_top_measures_each_rank_and_names_the_slowest(urls):
     assert slow["retries"] == 3 and 3400 < slow["keys_expire_in_seconds"] < 3600
 
 
-def test_a_rank_stuck_on_one_batch_shows_as_waiting():
+def test_a_rank_stuck_on_one_batch_shows_as_waiting_and_on_what():
     with rank(0, 600, 0) as url:
         (row,) = json.loads(top(url, "--json", "--interval", 1.1).stdout)["ranks"]
-    assert row["bottleneck"] == "unknown"
+    assert (row["bottleneck"], row["cause"]) == ("storage", "bandwidth")
     assert row["waiting_share"] == 1 and row["current_wait_seconds"] >= 0.3
 
 
