@@ -62,8 +62,8 @@ class LanguageModel(torch.nn.Module):
 
 
 def train(url, steps):
-    definition = tokenizers.Tokenizer.from_pretrained("distilbert/distilgpt2")
-    tokenizer, tokenizer_hash = definition.compile(), hashlib.sha256(definition.to_str().encode()).hexdigest()
+    tokenizer = tokenizers.Tokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer_hash = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
     try:
         dataset = mixed(url, tokenizer_hash)
     except shardscope.NotFoundError:

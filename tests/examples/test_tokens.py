@@ -24,5 +24,5 @@ def test_a_language_model_learns_from_two_sources_mixed_by_weight(minio):
     read = [tuple(block.tolist()) for block in shardscope.DataLoader(train_tokens.mixed(url, "any"), None)]
     assert len(read) > 1000 and set(read) <= prose | code
     assert abs(sum(block in code for block in read) / len(read) - 0.25) < 0.01
-    tokenizer = tokenizers.Tokenizer.from_pretrained("distilbert/distilgpt2").compile()
+    tokenizer = tokenizers.Tokenizer.from_pretrained("distilbert/distilgpt2")
     assert "Command-line parsing library" in tokenizer.decode(shard("code", 0))
