@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardscope.errors import ConfigurationError
+from shardscope.integrations import transformers
 from shardscope.integrations.callers import frames_of, warn_of_unknown_version
 from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.state_format import merge_states
@@ -37,7 +38,8 @@ class Accelerated:
         call = next((each for each in calls if "device_placement" in each), None)
         if call is None:
             if calls:
-                warn_of_unknown_version("Accelerate", "batches stay on the CPU")
+                warn_of_unknown_version("Accelerate", 
+"batches stay on the CPU, and save_state() may lack the loader's place")
             return None
         accelerator, places = call["self"], call["device_placement"]
         places = accelerator.device_placement if places is None else places
@@ -100,6 +102,10 @@ def refuse_second_split(dataset: object) -> None:
         return
     wrapped = getattr(accelerate.GradientState().active_dataloader, "dataset", None)
     if dataset is wrapped or dataset is getattr(wrapped, "dataset", None):
+        if transformers.is_trainer_calling():
+            raise ConfigurationError(
+                f"Trainer would split this dataset between ranks a second time. {transformers.USE_THE_MIXIN}"
+            )
         raise ConfigurationError(
             "Accelerate would split this dataset between ranks a second time. Use shardscope.DataLoader, "
             "or pass world_size=1 to the dataset to leave the splitting to Accelerate."

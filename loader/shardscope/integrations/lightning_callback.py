@@ -12,7 +12,7 @@ from shardscope.integrations.callers import warn_of_unknown_version
 from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.state_format import KIND, merge_states
 from shardscope_telemetry import settings
-from shardscope_telemetry.stats import Stats, stats
+from shardscope.integrations.figures import Figures
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -31,11 +31,11 @@ class ShardscopeCallback(Callback):
     """Sends rank 0's figures to the trainer's loggers, and completes what Lightning restores."""
 
     def __init__(self) -> None:
-        self._logged = Stats()
+        self._figures = Figures()
         self._logged_step: int | None = None
 
     def on_train_start(self, trainer: "Trainer", *_: Any) -> None:
-        self._logged = stats()
+        self._figures = Figures()
         for tracker in _trackers(trainer):
             tracker.states_are_gathered = True
         _recount_batches(trainer)
@@ -78,16 +78,9 @@ class ShardscopeCallback(Callback):
         wanted = trainer.is_global_zero and trainer.loggers and settings.enabled()
         if not wanted or trainer.global_step == self._logged_step:
             return
-        totals = stats()
-        interval, self._logged, self._logged_step = totals - self._logged, totals, trainer.global_step
-        figures = totals.as_dict() | {
-            "MBps": interval.bytes_read / 1e6 / max(interval.seconds, 1e-6),
-            "waiting_share": interval.wait_seconds / max(interval.wait_seconds + interval.step_seconds, 1e-6),
-        }
+        figures, self._logged_step = self._figures.take(), trainer.global_step
         for logger in trainer.loggers:
-            logger.log_metrics(
-                {f"shardscope/{n}": value for n, value in figures.items()}, trainer.global_step
-            )
+            logger.log_metrics(figures, trainer.global_step)
 
 
 def _recount_batches(trainer: "Trainer") -> None:

@@ -17,7 +17,7 @@ from shardscope.pipeline.partitions import carried_by, open_partition
 from shardscope.plan import stable
 from shardscope.plan.deal import Layout
 from shardscope.plan.state import OpenBlock, PassState
-from shardscope.plan.state_format import NEWEST, Checkpoint, damage_named, differences, expect
+from shardscope.plan.state_format import NEWEST, PARTS_LOST, Checkpoint, damage_named, differences, expect
 
 _LAYOUTS_CHECKED = 4  # the latest of the history; each costs a plan
 _AGAIN = "Build the dataset as it was when the state was saved, or start without the state."
@@ -128,7 +128,7 @@ def _check_counts(pipeline: Pipeline, state: PassState) -> None:
         given = sum(-(-cursor[1] // state.layout.batch_size) for cursor in state.cursors.values())
         expect(not state.history)
     # With fixed partitions, cursors outlive a change of layout.
-    expect(given >= state.batches if pipeline.partitions else given == state.batches, "a cursor is missing")
+    expect(given >= state.batches if pipeline.partitions else given == state.batches, PARTS_LOST)
 
 
 def _moved(pipeline: Pipeline, states: tuple[PassState, ...], layout: Layout, rank: int) -> PassState:

@@ -11,11 +11,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardscope.errors import ConfigurationError
-from shardscope.plan import versions
+from shardscope.plan import stable, versions
 from shardscope.plan.deal import Layout
 from shardscope.plan.state import OpenBlock, PassState
 
 KIND, NEWEST = "loader state", 2
+
+PARTS_LOST = (
+    "parts are missing or changed. torch.distributed.checkpoint does that to a state_dict(), so give dcp.save "
+    "and dcp.load the loader itself"
+)
 
 _OF_EACH_RANK = ("rank", "epoch", "batches", "cursors", "next_worker")
 _OF_VERSION_1 = (*_OF_EACH_RANK, "skipped")
@@ -46,13 +51,19 @@ class Checkpoint:
             fields |= {"rank": None, "cursors": {}}  # type: ignore[dict-item]
         header = versions.header(KIND, NEWEST if len(self.states) > 1 else self.version)
         # Only JSON's own types, which is also what torch.load accepts by default.
-        return dict(json.loads(json.dumps(header | fields | {n: v for n, v in optional.items() if v})))
+        document = dict(json.loads(json.dumps(header | fields | {n: v for n, v in optional.items() if v})))
+        may_be_apart = first.rank is not None and first.layout.ranks > 1 and first.layout.uneven == "keep"
+        if document["version"] > 1 or may_be_apart:
+            # By rank, since torch.distributed.checkpoint keeps just one rank's value of a shared key.
+            document["checksum"] = {str(document["rank"]): _checksum(document)}
+        return document
 
     @classmethod
     def from_document(cls, document: object) -> "Checkpoint":
         fields = versions.check_header(document, KIND, NEWEST, "This state")
         with damage_named():
             fields = json.loads(json.dumps(fields))  # a copy, in one set of types
+            expect(all(each == _checksum(fields) for each in fields.get("checksum", {}).values()), PARTS_LOST)
             states = tuple(_state(fields | each) for each in fields.get("ranks", [{}]))
             expect(
                 [each.rank for each in states] == [*range(states[0].layout.ranks)] or "ranks" not in fields
@@ -118,6 +129,11 @@ def in_range(value: Any, least: int = 0, most: int = _MOST) -> int:
 def differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     changed = [name for name in {**was, **now} if was.get(name) != now.get(name)]
     return "; ".join(f"{name} was {was.get(name)!r} and is now {now.get(name)!r}" for name in changed)
+
+
+def _checksum(document: Mapping[str, Any]) -> str:
+    names = ("epoch", "batches", "cursors", "history", "opened", "carried", "retired", "ranks", "sources")
+    return stable.digest(json.dumps([document.get(name) for name in names], sort_keys=True))[:8]
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError
-from shardscope.integrations import accelerate
+from shardscope.integrations import accelerate, transformers
 from shardscope.pipeline import building, checkpoints, opening, origins, subsets
 from shardscope.pipeline.dataset import Dataset, Splitting
 from shardscope.pipeline.definition import BLOCK_BYTES
@@ -211,7 +211,7 @@ class StreamingDataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         if pickling_for_child():
-            self._refuse_second_split()
+            self._refuse_wrong_use()
         return {**vars(self), "_pass": None}
 
     def __repr__(self) -> str:
@@ -225,12 +225,13 @@ class StreamingDataset(IterableDataset[Any]):
         return DerivedDataset(building.with_stage(core_of(self, f"{stage.kind}()"), stage))
 
     def _fresh_state(self) -> PassState:
-        self._refuse_second_split()
+        self._refuse_wrong_use()
         info, core = get_worker_info(), self._core
         rank, layout = core.layout(info.num_workers if info else 1, core.splitting.batch_size)
         return PassState(core.epoch, layout, rank=rank)
 
-    def _refuse_second_split(self) -> None:
+    def _refuse_wrong_use(self) -> None:
+        transformers.refuse_resume_without_length(self.__len__)
         if self._core.placement()[1] > 1:
             accelerate.refuse_second_split(self)
 

@@ -10,7 +10,7 @@ import torch.utils.data
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, ShardscopeError
-from shardscope.integrations import accelerate, lightning
+from shardscope.integrations import accelerate, distributed_checkpoint, lightning, transformers
 from shardscope.pipeline import layouts
 from shardscope.pipeline.deliveries import Delivery
 from shardscope.pipeline.origins import Origin
@@ -126,14 +126,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has received so far, as JSON. Batches that workers have ready don't count."""
-        state = self._tracked().save()
+        state = distributed_checkpoint.state_for_caller(self._tracked())
         if state["batches"]:
             self._refuse_timing_order()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass yields what was left of the state's epoch."""
-        self._tracked().load(state)
+        tracker = self._tracked()
+        tracker.load(distributed_checkpoint.plain_state(tracker, state))
 
     def seek(self, batches: int) -> None:
         """The next pass goes on as if this rank had received this many in this epoch. All ranks call it."""
@@ -165,6 +166,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def sampler(self) -> Any:
         # Made when asked for, since a cycle would keep persistent workers alive after the loader.
         if isinstance(self.dataset, StreamingDataset):
+            transformers.refuse_rebuilt_loader()
             return _EpochSampler(self.set_epoch)
         return vars(self)["sampler"]
 

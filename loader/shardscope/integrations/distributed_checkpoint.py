@@ -1,0 +1,84 @@
+"""A loader's state in torch.distributed.checkpoint.
+
+That library flattens a state, keeps one copy of each key that several ranks write, and loads only the keys
+that the loading object's own state has. So each process adds its whole state, as text, under a key of its
+own, and a load asks for all such keys that the checkpoint holds.
+"""
+
+import contextlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from shardscope.errors import ConfigurationError
+from shardscope.integrations.callers import frames_of
+from shardscope.pipeline.tracker import Tracker
+from shardscope.plan.state_format import damage_named, merge_states
+from shardscope_telemetry import identity
+
+_FIELD = "shardscope_state_of_process"
+_NEWER_FIELDS = ("fingerprints", "checksum")
+_SAVER, _LOADER = (f"torch.distributed.checkpoint.state_dict_{name}" for name in ("saver", "loader"))
+
+
+def state_for_caller(tracker: Tracker) -> dict[str, Any]:
+    """The plain state, unless `dcp.save` or `dcp.load` is asking."""
+    saving, loading = any(frames_of(_SAVER)), any(frames_of(_LOADER))
+    tracker.states_are_gathered |= saving or loading
+    state = tracker.save()
+    if saving:
+        return state | {_FIELD: {_process(): json.dumps(state)}}
+    if not loading:
+        return state
+    keys = _saved_keys()
+    processes = [_process()] if keys is None else _saved_processes(keys)
+    if processes:
+        counts = {name: state[name] for name in ("shardscope", "version", "epoch", "batches")}
+        return counts | {_FIELD: dict.fromkeys(processes, "")}
+    # A plain state was saved, perhaps by a version that wrote fewer fields.
+    absent = [name for name in _NEWER_FIELDS if not any(f".{name}." in key for key in keys or ())]
+    return {name: value for name, value in state.items() if name not in absent}
+
+
+def plain_state(tracker: Tracker, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What this loader should load, of a state that may have come through `dcp.load`."""
+    if not isinstance(state, Mapping) or _FIELD not in state:
+        return state
+    with damage_named():
+        saved = {process: json.loads(text) for process, text in state[_FIELD].items()}
+        first, own, now = next(iter(saved.values())), saved.get(_process()), tracker.state()
+        if own and (own["layout"], own["rank"]) == (vars(now.layout), now.rank):
+            return dict(own)
+        if all(each == first for each in saved.values()):
+            return dict(first)
+        if first["layout"]["ranks"] == 1:
+            raise ConfigurationError(
+                f"The {len(saved)} processes that saved this checkpoint each read a whole dataset, and stood "
+                "at different places. Resume with the same processes, workers and batch size."
+            )
+    return merge_states(saved.values())
+
+
+def _process() -> str:
+    return str(identity.placement().rank)
+
+
+def _saved_keys() -> list[str] | None:
+    """`dcp.load` tells an object nothing about the checkpoint, so this takes its reader off the stack."""
+    for frame in frames_of(_LOADER):
+        # With use_collectives=False there is no list for all ranks. A load reports any real fault itself.
+        with contextlib.suppress(Exception):
+            return list(frame.f_locals["storage_reader"].read_metadata().state_dict_metadata)
+    return None
+
+
+def _saved_processes(keys: list[str]) -> list[str]:
+    by_parent = defaultdict[str, list[str]](list)
+    for key in keys:
+        if match := re.fullmatch(rf"(.*){_FIELD}\.(\d+)", key):
+            by_parent[match[1]].append(match[2])
+    # Some programs save the loader under another key on each rank.
+    groups = sorted(by_parent.values(), key=lambda processes: (_process() not in processes, -len(processes)))
+    return groups[0] if groups else []
