@@ -38,8 +38,9 @@ class Accelerated:
         call = next((each for each in calls if "device_placement" in each), None)
         if call is None:
             if calls:
-                warn_of_unknown_version("Accelerate", 
-"batches stay on the CPU, and save_state() may lack the loader's place")
+                warn_of_unknown_version(
+                    "Accelerate", "batches stay on the CPU, and save_state() may lack the loader's place"
+                )
             return None
         accelerator, places = call["self"], call["device_placement"]
         places = accelerator.device_placement if places is None else places

@@ -22,7 +22,13 @@ def _fitting_trainer(selves: list[Any]) -> Any:
 def epoch() -> int | None:
     """From an end-of-epoch checkpoint Lightning loads no loader state, and may fetch before `set_epoch`."""
     trainer = _fitting_trainer(_selves())
-    return None if trainer is None else int(trainer.current_epoch)
+    if trainer is None:
+        return None
+    try:  # the public `current_epoch` is one behind at that moment
+        return int(trainer.fit_loop.epoch_progress.current.processed)
+    except AttributeError:
+        warn_of_unknown_version("Lightning", "a resumed epoch may start with a batch of the one before")
+        return int(trainer.current_epoch)
 
 
 def prefetch_probe() -> Callable[[], bool]:

@@ -9,10 +9,10 @@ import torch.distributed
 from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.integrations.callers import warn_of_unknown_version
+from shardscope.integrations.figures import Figures
 from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.state_format import KIND, merge_states
 from shardscope_telemetry import settings
-from shardscope.integrations.figures import Figures
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer

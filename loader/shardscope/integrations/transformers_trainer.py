@@ -70,9 +70,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             raise ConfigurationError("auto_find_batch_size would change the data's order. Turn it off.")
         loader = self._loader(self.train_dataset, core, self.args.train_batch_size, "Training")
         layout = loader.tracker.state().layout
-        if layout.ranks > 1 and core.splitting.uneven == "keep":
-            if not (core.pipeline.endless or core.pipeline.batches_per_epoch):
-                raise ConfigurationError('With uneven="keep" ranks take unequal steps, and hang. Use "pad".')
+        in_step = core.pipeline.endless or core.pipeline.batches_per_epoch or layout.uneven != "keep"
+        if layout.ranks > 1 and not in_step:
+            raise ConfigurationError('With uneven="keep" ranks take unequal steps, and hang. Use "pad".')
         loader.tracker.states_are_gathered = True
         loader.set_epoch(0)
         length = len(loader) if has_length(loader) else None
@@ -114,7 +114,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this first for each checkpoint, so one that is complete has our file."""
-        if _internal_call and output_dir and self._epochs:
+        if _internal_call and output_dir and self._epochs is not None:
             state = merge_states(gather_object([self._epochs.loader.state_dict()]))
             if self.args.should_save:
                 Path(output_dir).mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._epochs and has_length(self._epochs):  # `Trainer` counts a resumed epoch from its start
+        # `Trainer` counts a resumed epoch from its start.
+        if self._epochs is not None and has_length(self._epochs):
             self.state.epoch = self.state.global_step / self._steps(len(self._epochs))
         if "loss" in logs and settings.enabled():
             logs |= self._figures.take()
@@ -202,6 +203,6 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if self.args.max_steps <= 0:
             raise ConfigurationError(
                 "An epoch has another number of steps than when this checkpoint was saved, so Trainer would "
-                "miscount the epochs. Keep the global batch with gradient_accumulation_steps, or set max_steps."
+                "miscount the epochs. Keep the global batch by accumulating, or set max_steps."
             )
         return None

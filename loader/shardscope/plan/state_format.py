@@ -18,8 +18,8 @@ from shardscope.plan.state import OpenBlock, PassState
 KIND, NEWEST = "loader state", 2
 
 PARTS_LOST = (
-    "parts are missing or changed. torch.distributed.checkpoint does that to a state_dict(), so give dcp.save "
-    "and dcp.load the loader itself"
+    "parts are missing or changed. torch.distributed.checkpoint does that to a state_dict(), so give "
+    "dcp.save and dcp.load the loader itself"
 )
 
 _OF_EACH_RANK = ("rank", "epoch", "batches", "cursors", "next_worker")

@@ -1,0 +1,63 @@
+import multiprocessing
+import os
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardscope
+from tests.examples.conftest import number_of, write_numbers
+from tests.support import free_port
+
+KEPT = [number for number in range(48) if number % 3]
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    folder = write_numbers(tmp_path / "numbers", shards=4, samples_each=12)
+    shardscope.index(folder)
+    return folder
+
+
+def filtered(numbers, **options):
+    """A dataset whose ranks do not share a state."""
+    dataset = shardscope.StreamingDataset(numbers, shuffle=True, transform=number_of, **options)
+    return dataset.filter(lambda number: number % 3)
+
+
+def on_ranks(ranks, job):
+    """What `job()` returns on each rank. They are forked, which saves importing the frameworks again."""
+    context, port = multiprocessing.get_context("fork"), free_port()
+
+    def run(rank, results):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_WORLD_SIZE=str(ranks))
+        os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+        os.environ.update(ACCELERATE_USE_CPU="true")
+        torch.set_num_threads(1)
+        try:
+            dist.init_process_group("gloo")
+            result = job()
+            dist.barrier()
+            results.send((result, None))
+        except BaseException:
+            results.send((None, traceback.format_exc()))
+
+    pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
+    processes = [context.Process(target=run, args=(rank, pipes[rank][1])) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        found = []
+        for receiver, _ in pipes:
+            assert receiver.poll(120), "a rank hangs"
+            result, error = receiver.recv()
+            assert error is None, error
+            found.append(result)
+        return found
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()

@@ -1,0 +1,26 @@
+from accelerate import Accelerator
+
+import shardscope
+from tests.integrations.conftest import KEPT, filtered, on_ranks
+
+
+def test_states_with_stages_are_merged_and_resume_on_any_ranks(numbers, tmp_path):
+    def prepared():
+        accelerator = Accelerator()
+        return accelerator, accelerator.prepare(shardscope.DataLoader(filtered(numbers, uneven="keep"), 2))
+
+    def resume():
+        accelerator, loader = prepared()
+        accelerator.load_state(tmp_path / "saved")
+        return [number for batch in loader for number in batch.tolist()]
+
+    def save():
+        accelerator, loader = prepared()
+        batches = iter(loader)
+        taken = next(batches).tolist()
+        accelerator.save_state(tmp_path / "saved")
+        accelerator.wait_for_everyone()
+        assert resume() == [number for batch in batches for number in batch.tolist()]
+        return taken
+
+    assert sorted(n for each in on_ranks(2, save) + on_ranks(3, resume) for n in each) == KEPT
