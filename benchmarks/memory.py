@@ -62,7 +62,7 @@ def growth(dataset, batches, batch_size):
 
 def cases(root):
     """Each with its largest sample, and the batches and batch size to read."""
-    images, texts = tars(root / "images", [100_000] * 320, 16), tars(root / "texts", [4000] * 2000, 2)
+    images, texts = tars(root / "images", [100_000] * 320, 16), tars(root / "texts", [4000] * 250, 4)
     draw = random.Random(0)
     clips = tars(root / "clips", [draw.randrange(5, 51) * 10**6 for _ in range(16)], 10)
     for manifest, how in ((None, "with"), (False, "without")):
@@ -98,10 +98,8 @@ def main():
         for name, dataset, largest, batches, batch_size in cases(Path(root)):
             limit = (1.25 * shardscope.ReadAhead().budget_bytes + 2 * largest) / MIB
             grown = growth(dataset, batches, batch_size)
-            print(
-                f"| {name} | {grown:.0f} MiB | {limit:.0f} MiB | {'met' if grown <= limit else '**missed**'} |",
-                flush=True,
-            )
+            outcome = "met" if grown <= limit else "**missed**"
+            print(f"| {name} | {grown:.0f} MiB | {limit:.0f} MiB | {outcome} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 import tempfile
 import tracemalloc
 
+import hypothesis
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import strategies as st
 
 import shardscope
 from shardscope import ConfigurationError, ReadAhead, StreamingDataset, mix
+from shardscope.pipeline.spill import Extents
 from tests.pipeline.support import loader_of, take, write_numbers
 from tests.support.shards import number_of, write_shards
 
@@ -65,3 +68,17 @@ def test_a_window_that_is_too_small_to_shuffle_says_so(tmp_path, logged, manifes
     shardscope.index(write_shards(tmp_path, [40]))
     list(StreamingDataset(tmp_path, shuffle=True, shuffle_bytes=9000, manifest=manifest, name=f"{manifest}"))
     assert logged("Raise shuffle_bytes=") == 1
+
+
+@hypothesis.given(st.lists(st.tuples(st.integers(0, 9), st.none() | st.integers(0, 99)), max_size=40))
+def test_extents_never_overlap_and_all_space_comes_back(steps):
+    extents, held = Extents(), []
+    for size, freed in steps:
+        if held and freed is not None:
+            extents.free(*held.pop(freed % len(held)))
+        held.append((extents.take(size), size))
+        used = [at for start, size in held for at in range(start, start + size)]
+        assert len(used) == len(set(used))
+    for each in held:
+        extents.free(*each)
+    assert extents.take(1000) == 0

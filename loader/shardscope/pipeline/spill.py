@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -11,29 +12,35 @@ from collections.abc import Iterable, Iterator
 from shardscope.errors import ConfigurationError
 from shardscope.stream import ranges
 
+_WRITE_BYTES = 128 << 10
+
 
 class Extents:
     """Hands out the first gap of a file that is large enough, so that space is used again."""
 
     def __init__(self) -> None:
-        self._taken: list[tuple[int, int]] = []  # starts and ends, in order
-        self._freed: list[int] = []  # filled from any thread, and by the garbage collector
+        self._gaps: list[tuple[int, int]] = [(0, sys.maxsize)]  # starts and ends, in order
+        self._freed: list[tuple[int, int]] = []  # filled from any thread, and by the garbage collector
         self._lock = threading.Lock()
 
     def take(self, size: int) -> int:
         with self._lock:
+            gaps = self._gaps
             while self._freed:
-                del self._taken[bisect.bisect_left(self._taken, (self._freed.pop(), 0))]
-            start, at = 0, 0
-            for low, high in self._taken:
-                if low - start >= size > 0:
-                    break
-                start, at = high, at + 1
-            self._taken.insert(at, (start, start + max(size, 1)))
+                start, end = self._freed.pop()
+                low = high = bisect.bisect(gaps, (start, end))
+                if low and gaps[low - 1][1] == start:
+                    start, low = gaps[low - 1][0], low - 1
+                if gaps[high][0] == end:
+                    end, high = gaps[high][1], high + 1
+                gaps[low:high] = [(start, end)]
+            at, (start, end) = next(each for each in enumerate(gaps) if each[1][1] - each[1][0] >= size)
+            gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
             return start
 
-    def free(self, start: int) -> None:
-        self._freed.append(start)
+    def free(self, start: int, size: int) -> None:
+        if size:
+            self._freed.append((start, start + size))
 
 
 @contextlib.contextmanager
@@ -56,9 +63,9 @@ class SpillFile:
 
     def write(self, pieces: Iterable[bytes | memoryview], size: int) -> "Spilled":
         spilled = Spilled(self, offset := self._extents.take(size), size)
-        weakref.finalize(spilled, self._extents.free, offset).atexit = False
+        weakref.finalize(spilled, self._extents.free, offset, size).atexit = False
         with _failure_named():
-            for piece in (memoryview(each) for each in pieces):
+            for piece in _joined(pieces):
                 while piece:
                     written = os.pwrite(self._file.fileno(), piece, offset)
                     piece, offset = piece[written:], offset + written
@@ -68,6 +75,20 @@ class SpillFile:
         # One call reads at most 2 GiB.
         spans = ranges.split(start, end, 1 << 30)
         return b"".join([os.pread(self._file.fileno(), high - low, low) for low, high in spans])
+
+
+def _joined(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    """Small pieces together, for fewer system calls, and large ones as they are, without a copy."""
+    small = bytearray()
+    for piece in pieces:
+        if len(small) + len(piece) > _WRITE_BYTES:
+            yield memoryview(small)
+            small = bytearray()
+        if len(piece) > _WRITE_BYTES:
+            yield memoryview(piece)
+        else:
+            small += piece
+    yield memoryview(small)
 
 
 class Spilled:

@@ -44,7 +44,7 @@ class SharedMemory:
         self._file: Connection | None = None  # which, unlike a file, pickles for a new process
         self._read = multiprocessing.RawValue(ctypes.c_int64, 0)
         self._size = self._written = 0
-        self._unread: deque[int] = deque()
+        self._unread: deque[tuple[int, int]] = deque()
         self._extents: Extents | None = None
         self._map = memoryview(b"")
         try:
@@ -100,7 +100,7 @@ class SharedMemory:
             return None
         extents = self._extents = self._extents or Extents()
         while self._written - len(self._unread) < self._read.value:
-            extents.free(self._unread.popleft())
+            extents.free(*self._unread.popleft())
         start = at = extents.take(pieces.size)
         try:
             # Writing to a mapped page that cannot be had would kill the process, so new pages are written.
@@ -116,11 +116,11 @@ class SharedMemory:
                 for piece in pieces:
                     target[: len(piece)], target = piece, target[len(piece) :]
         except OSError:
-            extents.free(start)
+            extents.free(start, pieces.size)
             os.ftruncate(self._file.fileno(), self._size)
             _warn()
             return None
-        self._unread.append(start)
+        self._unread.append((start, pieces.size))
         self._written += 1
         return start
 
