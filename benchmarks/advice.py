@@ -129,7 +129,7 @@ def main() -> int:
                 tried = (
                     count
                     for count in range(1, 17)
-                    if train(store, case.before | {"workers": count}).cause == "none"
+                    if train(store, case.before | {"workers": count}).cause in ("none", "startup")
                 )
                 enough = next(tried, 0)
                 failures += abs(before.workers_needed - enough) > 1

@@ -45,7 +45,7 @@ def pause(seconds):
 
 class Job:
     def __init__(self, folder, faulty):
-        self.folder, self.faulty, self.store = folder, faulty, None
+        self.folder, self.faulty, self.store, self.warm = folder, faulty, None, None
 
     def dataset(self, transform=len, remote=False, size=700, **options):
         where = self.folder / f"data-{os.getpid()}"
@@ -221,10 +221,13 @@ def ranks(job, delay):
         began = asked
         for _ in DataLoader(dataset, 4, collate_fn=list):
             waits.append(time.perf_counter() - asked)
+            if len(waits) == 3 and not job.faulty:  # a control leaves out the start, as in `train`
+                shardscope.diagnose()
+                dist.barrier()
+                job.warm = shardscope.diagnose()
             time.sleep(0.1)
             dist.barrier()
             asked = time.perf_counter()
-        job.warm = None
         time.sleep(0.5)
         job.tell(waits=waits, seconds=asked - began)
         dist.barrier()

@@ -90,6 +90,7 @@ class Rank:
             snapshot = self.snapshot(ask_workers)
             self._observer.usage.read(snapshot.ledger)
             self._observer.settle(snapshot.ledger, snapshot.processes)
+            self._meet_peers()
             self.receiver.collect()
 
     def findings(self) -> list[Finding]:
@@ -102,7 +103,6 @@ class Rank:
 
     def job(self) -> JobLoss | None:
         """None with several ranks and no process group."""
-        self._meet_peers()
         return self._peers.refresh() if self._peers else None
 
     def processes(self) -> list[ProcessState]:
@@ -174,7 +174,6 @@ class Rank:
             self.settle(ask_workers=self._observer.waited() > 0.05 * SETTLE_SECONDS)
             self._overdue.check(self._observer, self.processes())
         self._publish_info()
-        self._meet_peers()
 
     def _drive(self, ticking: bool) -> None:
         with self._driving:

@@ -22,12 +22,17 @@ class Usage:
         self._recorder = recorder
         self._histories: dict[Maker, MemoryHistory] = {}
         self._datasets: set[str] = set()
+        self._known: set[str] = set()
         self._machine_read_at = -_MACHINE_SECONDS
 
     def read(self, totals: Ledger) -> None:
         now, makers = time.monotonic(), defaultdict[str, list[Maker]](list)
         for maker in live.get().makers.copy():
             makers[maker.dataset].append(maker)
+        for dataset in live.get().batches.copy().keys() - self._known:  # even if its pass is over already
+            self._known.add(dataset)
+            self._set(metrics.MEMORY_GROWTH, 0, dataset=dataset)
+            makers.setdefault(dataset, [])
         if makers and now - self._machine_read_at >= _MACHINE_SECONDS:
             self._machine_read_at, self.cores = now, machine.cores()
             self._set(metrics.CORES, self.cores)

@@ -38,6 +38,8 @@ def advice_for(
             yield "persistent_workers=True, so that only the first epoch waits for workers to start"
         yield "fewer imports at the top of the script, and a cheaper worker_init_fn"
     else:
+        if cause == "slow_object" and ledger.total(metrics.RETRIES) + ledger.total(metrics.RECONNECTS):
+            yield "shardscope doctor URL: requests failed or crawled, so the fault may be the network's"
         yield from _mend(cause, facts, setup)
 
 
@@ -83,7 +85,7 @@ def _more_hands(found: Capacity | None, cause: str, cores: float) -> Iterator[st
 
 def _more_bandwidth(ledger: Ledger, setup: Setup | None) -> Iterator[str]:
     faults = ledger.total(metrics.RETRIES) + ledger.total(metrics.RECONNECTS)
-    if faults > 0.1 * ledger.total(metrics.OPERATIONS):
+    if faults > 0.05 * ledger.total(metrics.OPERATIONS):
         yield "shardscope doctor URL: many requests failed or crawled, and the log says how"
     if setup is None:
         yield "more reads at once: the loader spends its time blocked, so more workers need no more cores"
@@ -139,7 +141,7 @@ def _mend(cause: str, facts: Facts, setup: Setup | None) -> Iterator[str]:
             yield "persistent_workers=True, so that workers keep their keys between epochs"
     elif cause == "slow_object":
         slow = facts.first("slow_object")
-        yield f"write {slow.url if slow else 'the object'} anew, or check its storage class and its server"
+        yield f"if {slow.url if slow else 'it'} is slow each time, write it anew or check its storage class"
     elif cause in ("slow_sample", "hang"):
         found = (cause == "hang" and (facts.first("stuck") or facts.first("stall"))) or facts.first(
             "slow_sample"

@@ -62,7 +62,9 @@ def blame(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> Blame:
     of_store = {cause: seconds for cause, seconds in lost.items() if cause in STORE_CAUSES}
     among = of_store if sum(of_store.values()) >= max(lost.values()) else lost
     cause = max(among, key=among.__getitem__)
-    if cause not in ORDINARY or cause == "cpu":
+    # One object or sample is named only if mending it would make a difference.
+    is_minor = cause in ("slow_object", "slow_sample") and lost[cause] < sum(lost.values()) / 3
+    if (cause not in ORDINARY or cause == "cpu") and not is_minor:
         return Blame(
             cause, stage_of(cause, stages), CAUSE_NAMES[cause], lost[cause] / sum(lost.values()), split
         )
