@@ -35,7 +35,7 @@ def packed(split, **place):
 
 def endless(**place):
     parts = {
-        source("tar", manifest=False, **place): 2,
+        source("tar", manifest=False, uneven="keep", **place): 2,
         source("parquet", **place).flat_map(lambda n: [n, -n]): 1,
     }
     return shardscope.mix(parts, 3, until="forever", partitions=2, block_bytes=40_000).map(

@@ -47,10 +47,10 @@ def test_a_split_by_microshard_has_a_length_and_fetches_only_its_share(store):
 def test_a_part_resumes_and_refuses_the_state_of_another(tmp_path, by):
     parts = StreamingDataset(write_numbers(tmp_path, [400]), shuffle=True).split(SHARES, by=by)
     loader = loader_of(parts["train"])
+    whole = list(loader_of(parts["train"]))
+    loader.set_epoch(0)
     head, state = take(loader, 5), stored(loader)
-    assert head + list(loader_of(parts["train"], state=state)) == list(
-        loader_of(parts["train"], state=state | {"batches": 0, "cursors": {}})
-    )
+    assert head + list(loader_of(parts["train"], state=state)) == whole
     with pytest.raises(ConfigurationError, match="another dataset"):
         loader_of(parts["test"], state=state)
 

@@ -58,7 +58,7 @@ class Memory:
             finally:
                 with self._transit:
                     self._in_transit -= task.size
-                    self._transit.notify_all()
+                    self._transit.notify(2)  # not all: thousands may wait
 
         return dataclasses.replace(task, run=run, repeatable=False)
 
