@@ -8,7 +8,7 @@ from PIL import Image
 
 import shardscope
 from shardscope.testing import tar_bytes
-from tests.support import REPOSITORY, run_python
+from tests.support import REPOSITORY
 from tests.support.preloaded import python_with_torch
 from tests.support.shards import write_shards
 
@@ -56,15 +56,17 @@ def photo(number):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
-def test_the_readmes_example_runs_as_printed_on_jpegs_of_any_size_and_mode(start_method, store, tmp_path):
+def test_the_readmes_example_runs_as_printed_on_jpegs_of_any_size_and_mode(
+    start_method, store, tmp_path, run_script
+):
     for shard in range(2):
         store.put(f"s3://bucket/train/{shard}.tar", tar_bytes(photo(70 * shard + n) for n in range(70)))
     (tmp_path / "example.py").write_text(code_of(PAGES[0]))
-    launcher = (
+    (tmp_path / "launcher.py").write_text(
         f"import multiprocessing, runpy; multiprocessing.set_start_method({start_method!r}); "
-        "runpy.run_path('example.py', run_name='__main__')"
+        f"runpy.run_path({str(tmp_path / 'example.py')!r}, run_name='__main__')"
     )
-    printed = run_python(launcher, cwd=tmp_path).stdout
+    printed = run_script(tmp_path / "launcher.py")
     assert sum(map(int, re.findall(r"\[(\d+), 224, 224, 3\]", printed))) == 140
 
 

@@ -6,6 +6,7 @@ import json
 import operator
 import pickle
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -13,7 +14,8 @@ import shardscope
 from shardscope import ConfigurationError, CorruptDataError, DataLoader, StreamingDataset, join
 from shardscope.sources import joined as joined_module
 from shardscope.testing import tar_bytes
-from tests.support.shards import number_of, sample
+from tests.conftest import apply
+from tests.support.shards import number_of, sample, write_shards
 
 COUNTS = [40, 7, 25, 31]
 ALL = list(range(sum(COUNTS)))
@@ -73,6 +75,11 @@ def test_parts_of_very_different_sizes_stay_paired_in_any_order(original, manife
     assert sorted(order) == ALL != order
     assert list(map(checked, join_of(original, reversed(SIZES), manifest=manifest))) == order
     assert "a join of meta (tar, 4 shards" in repr(dataset)
+
+
+def test_the_order_that_saved_states_rely_on_stays(original, manifest):
+    order = [int(found["__key__"]) for found in join_of(original, ["text", "video"], manifest=manifest)]
+    assert order[::17] == ([5, 99, 69, 91, 77, 52, 36] if manifest else [5, 0, 12, 62, 94, 98, 102])
 
 
 @pytest.mark.parametrize(("workers", "steps"), [(0, 1), (0, 9), (0, 20), (2, 11)])
@@ -170,6 +177,39 @@ def test_without_a_usable_manifest_for_each_part_every_byte_is_fetched_once(orig
     assert stored <= (store.counts() - before).bytes_sent < 1.1 * stored
     with pytest.raises(TypeError, match="no length"):
         len(dataset)
+
+
+def test_a_resume_reads_the_hubs_parts_at_the_commit_of_its_state(store, monkeypatch):
+    def publish(counts):
+        for part in ("a", "b"):
+            write_shards(store, counts, folder=f"hf://datasets/org/name/{part}/")
+
+    def loader():
+        dataset = join_of("hf://datasets/org/name", ["a", "b"])
+        return DataLoader(dataset.map(lambda found: number_of(found["b"])), 2)
+
+    apply(monkeypatch, store.env("hf"))
+    publish([5, 5])
+    first = loader()
+    head, state = next(iter(first)).tolist(), first.state_dict()
+    publish([7, 7, 7])
+    (second := loader()).load_state_dict(state)
+    assert sorted(head + numbers(second)) == list(range(10))
+
+
+def test_memory_holds_the_budget_and_not_the_shards(tmp_path, manifest):
+    for part, size in (("video", 400_000), ("text", 200_000)):
+        shardscope.index(write_shards(tmp_path / part, [60, 60], size), target_bytes="1MB")
+    settings = shardscope.ReadAhead(budget_bytes=8 << 20, range_bytes=1 << 20)
+    dataset = join_of(
+        tmp_path, ["video", "text"], manifest=manifest, read_ahead=settings, shuffle_bytes="1GB"
+    )
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in dataset.map(lambda found: found["__key__"])) == 120
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20  # of 72 MB, all in one shuffle window
+    finally:
+        tracemalloc.stop()
 
 
 def test_what_cannot_be_joined_is_refused_with_the_reason(original, tmp_path):

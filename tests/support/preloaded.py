@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def python_with_torch():
-    """Yields `run(script, env)`, which runs the script in its folder, and fails if it does."""
+    """Yields `run(script, env)`, which runs it in its folder, expects success, and returns its output."""
     from tests.support.processes import service  # not at the top, which the other Python runs too
 
     def run(script, env=None):
@@ -19,6 +19,7 @@ def python_with_torch():
         print(json.dumps([str(script), environment]), file=process.stdin, flush=True)
         status = int(process.stdout.readline())
         assert status == 0, script.with_suffix(".err").read_text()
+        return script.with_suffix(".out").read_text()
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with service([sys.executable, "-P", __file__], text=True, **pipes) as process:

@@ -100,7 +100,8 @@ class StreamingDataset(IterableDataset[Any]):
         input = self._core.pipeline.input
         if input is None or input.view is None:
             raise ConfigurationError(
-                f"{self.name!r} is a mix, or has no manifest. Run `shardscope index` on a plain dataset."
+                f"{self.name!r} is a mix or a join, or has no manifest. Use a plain dataset, after "
+                "`shardscope index`."
             )
         return input.view
 
