@@ -30,20 +30,21 @@ _SAME_KEYS = "The shards of a join are paired in order, and must hold the same k
 
 
 class JoinedSource(Source):
-    """It has the lead's shards and microshards, and leaves all fetching to its parts."""
+    """It is like the lead in all but its records, and leaves all fetching to its parts."""
 
     def __init__(self, parts: Mapping[str, Source], name: str) -> None:
-        self.name, self._parts = name, dict(parts)
         # Neither the names of the parts nor their order may change a sample's place.
         self.largest_first = sorted(parts, key=lambda key: (-_shard_bytes(parts[key]), parts[key].content_id))
         self._lead_name = self.largest_first[0]
         self._lead = lead = parts[self._lead_name]
-        self.client, self.files = lead.client, lead.files
+        vars(self).update(vars(lead))  # in place of finding the shards again
+        self.name, self._parts = name, dict(parts)
         self.format = Joined({key: part.format for key, part in parts.items()}, self._lead_name)
         self.weight = sum(map(_shard_bytes, parts.values())) / _shard_bytes(lead)
         self.content_id = stable.digest("join", [parts[key].content_id for key in self.largest_first])
         self._check_counts()
         self.manifest = _weighted(lead.indexed, self.weight) if self._can_use_manifests() else None
+        self.is_indexed = self.manifest is not None
 
     def summary(self) -> str:
         return "a join of " + " and ".join(f"{name} ({part.summary()})" for name, part in self._parts.items())
