@@ -53,7 +53,8 @@ def _samples_in(id: SampleId) -> Iterator[SampleId]:
 
 
 def _origin(pipeline: Pipeline, id: SampleId) -> Origin:
-    key, url, name, position = (*id, None, None)[:4]
+    parts: tuple[Any, ...] = (*id, None, None)
+    key, url, name, position = parts[:4]
     source = _source(pipeline, name, url)
     if isinstance(source.format, NumberedFormat):
         return Origin(source.name, url, source.format.number_named(key), None)

@@ -23,7 +23,7 @@ from shardscope_telemetry.redact import public_url
 _LANES = 8
 _MANY_SHARDS = 1000  # to a shuffle window
 _SMALLEST_RANGE = 256 << 10  # smaller requests would be mostly latency
-_CROWDED_CHUNK_BYTES = 16 << 10
+_PIECE_BYTES = (4 << 10, 64 << 10)  # the least and the most that a lane takes of a parked range at once
 
 
 class WindowStart(NamedTuple):
@@ -171,6 +171,8 @@ class _Lane:
         self._objects = source.chunks(starts, settings, memory.parking if crowded else None)
         self._objects.start()
         self._settings = settings
+        least, most = _PIECE_BYTES
+        self._piece_bytes = min(max(memory.read_ahead(source.client.read_ahead, _LANES) // 3, least), most)
         self._runs: Generator[Run, None, None] | None = None
 
     @property
@@ -211,7 +213,7 @@ class _Lane:
             if isinstance(chunk, memoryview):
                 yield chunk
             else:
-                yield from chunk.pieces(_CROWDED_CHUNK_BYTES)
+                yield from chunk.pieces(self._piece_bytes)
 
     def _next_shard(self) -> None:
         if self._runs:

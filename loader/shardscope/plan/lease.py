@@ -19,7 +19,15 @@ from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.plan import stable, versions
 from shardscope.plan.manifest import Manifest
 from shardscope.plan.stable import Indices
-from shardscope.plan.view import Portion, View, first_unknown, indices_of, manifest_of, portion_of
+from shardscope.plan.view import (
+    Portion,
+    View,
+    first_unknown,
+    indices_of,
+    manifest_of,
+    portion_of,
+    stored_portion,
+)
 
 _ROUNDING = 1e-9  # so that a budget of exactly n microshards buys n
 
@@ -53,7 +61,7 @@ class Lease:
     def from_json(cls, text: str | bytes) -> "Lease":
         with versions.parsing(text, "lease", 1) as fields:
             del fields["id"]
-            fields["microshards"] = tuple(Portion._stored(each) for each in fields["microshards"])
+            fields["microshards"] = tuple(stored_portion(each) for each in fields["microshards"])
             return versions.typed(cls(**fields), but_for="run")  # the planner takes a number for it too
 
 

@@ -13,7 +13,15 @@ from shardscope.plan import versions
 from shardscope.plan.manifest import Manifest
 from shardscope.plan.sequence import Piece
 from shardscope.plan.stable import Indices
-from shardscope.plan.view import Portion, View, first_unknown, indices_of, manifest_of, portion_of
+from shardscope.plan.view import (
+    Portion,
+    View,
+    first_unknown,
+    indices_of,
+    manifest_of,
+    portion_of,
+    stored_portion,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Receipt:
     def from_json(cls, text: str | bytes) -> "Receipt":
         with versions.parsing(text, "receipt", 1) as fields:
             for name in ("microshards", "remaining"):
-                fields[name] = tuple(Portion._stored(each) for each in fields[name])
+                fields[name] = tuple(stored_portion(each) for each in fields[name])
             return versions.typed(cls(**fields))
 
 

@@ -24,11 +24,11 @@ class Portion:
     tokens: int
     mask: str | None = None  # a bit for each sample, in base 64; None for all of them
 
-    @classmethod
-    def _stored(cls, fields: dict[str, Any]) -> "Portion":
-        portion = versions.typed(cls(**fields))
-        base64.b64decode(portion.mask or "", validate=True)
-        return portion
+
+def stored_portion(fields: dict[str, Any]) -> Portion:
+    portion = versions.typed(Portion(**fields))
+    base64.b64decode(portion.mask or "", validate=True)
+    return portion
 
 
 class View:
