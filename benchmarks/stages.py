@@ -26,7 +26,7 @@ import torch
 import shardscope
 from shardscope.testing import tar_bytes
 
-DOCUMENTS, SMALL_SAMPLES = 16_000, 160_000
+DOCUMENTS, SMALL_SAMPLES = 9600, 120_000
 FILES_A_WORKER, ROW_GROUP = 4, 1000
 LOWEST_SCORE = 0.4  # keeps 60%
 TEXTS_A_CALL, LENGTH, BATCH, SMALL_BATCH = 256, 2048, 8, 256
