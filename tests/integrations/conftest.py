@@ -27,6 +27,10 @@ def filtered(numbers, **options):
     return dataset.filter(lambda number: number % 3)
 
 
+def as_first_released(state):
+    return {name: value for name, value in state.items() if name not in ("fingerprints", "checksum")}
+
+
 def on_ranks(ranks, job):
     """What `job()` returns on each rank. They are forked, which saves importing the frameworks again."""
     context, port = multiprocessing.get_context("fork"), free_port()
@@ -61,3 +65,13 @@ def on_ranks(ranks, job):
         for process in processes:
             process.kill()
             process.join()
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    """Fills with the lines that are logged once for a rank, even if an earlier test had them."""
+    lines = []
+    monkeypatch.setattr(
+        "shardscope_telemetry.emit.events.note_once", lambda _, text, **__: lines.append(text)
+    )
+    return lines

@@ -1,10 +1,13 @@
+import itertools
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import shardscope
-from tests.integrations.conftest import KEPT, filtered, on_ranks
+from tests.integrations.conftest import KEPT, as_first_released, filtered, on_ranks
 
 
 def read(batches):
@@ -37,6 +40,56 @@ def test_a_loader_resumes_exactly_and_its_bare_state_is_refused(numbers, tmp_pat
     taken = on_ranks(2, save)
     for ranks in (1, 4):
         assert sorted(n for each in taken + on_ranks(ranks, resume) for n in each) == KEPT
+
+
+@pytest.fixture
+def counted(tmp_path):
+    """Makes loaders over a dataset with a length but no hashes, whose states have fingerprints."""
+    (tmp_path / "tokens").mkdir()
+    np.save(tmp_path / "tokens" / "0.npy", np.arange(96, dtype="uint16"))
+
+    def loader(batch_size, state=None, steps=0):
+        dataset = shardscope.StreamingDataset(
+            tmp_path / "tokens", format="tokens", sequence_length=2, shuffle=True, transform=first_token
+        )
+        made = shardscope.DataLoader(dataset, batch_size)
+        if state:
+            made.load_state_dict(state)
+        read(itertools.islice(made, steps))
+        return made
+
+    return loader
+
+
+def first_token(sample):
+    return int(sample[0])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_of_the_first_release_loads_into_a_loader_or_its_bare_state(counted, tmp_path):
+    state = counted(2, steps=3).state_dict()
+    assert "fingerprints" in state
+    dcp.save({"data": as_first_released(state)}, checkpoint_id=tmp_path / "old")
+    whole, bare = {"data": counted(2)}, {"data": counted(2).state_dict()}
+    for target in (whole, bare):
+        dcp.load(target, checkpoint_id=tmp_path / "old")
+    assert read(whole["data"]) == read(counted(2, bare["data"])) == read(counted(2))[6:]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("stored", [dict, as_first_released])
+def test_a_bare_state_never_loses_its_earlier_layouts(counted, tmp_path, stored):
+    moved_once = counted(3, counted(2, steps=2).state_dict(), steps=2).state_dict()
+    moved_twice = counted(4, moved_once, steps=2).state_dict()
+    dcp.save({"data": stored(moved_twice)}, checkpoint_id=tmp_path / "bare")
+    for earlier in (None, moved_once):
+        loader = counted(3, earlier)
+        bare = {"data": loader.state_dict()}
+        with pytest.raises((dcp.CheckpointException, shardscope.ConfigurationError), match=r"Missing|itself"):
+            dcp.load(bare, checkpoint_id=tmp_path / "bare")
+            loader.load_state_dict(bare["data"])
+        dcp.load({"data": loader}, checkpoint_id=tmp_path / "bare")
+        assert read(loader) == read(counted(3, moved_twice))
 
 
 def test_partitions_give_the_same_weights_on_any_ranks_with_accumulation(numbers):

@@ -19,7 +19,7 @@ from shardscope.plan.state_format import damage_named, merge_states
 from shardscope_telemetry import identity
 
 _FIELD = "shardscope_state_of_process"
-_NEWER_FIELDS = ("fingerprints", "checksum")
+_NEWER_FIELDS = ("fingerprints", "checksum", "commits")
 _SAVER, _LOADER = (f"torch.distributed.checkpoint.state_dict_{name}" for name in ("saver", "loader"))
 
 
@@ -37,9 +37,7 @@ def state_for_caller(tracker: Tracker) -> dict[str, Any]:
     if processes:
         counts = {name: state[name] for name in ("shardscope", "version", "epoch", "batches")}
         return counts | {_FIELD: dict.fromkeys(processes, "")}
-    # A plain state was saved, perhaps by a version that wrote fewer fields.
-    absent = [name for name in _NEWER_FIELDS if not any(f".{name}." in key for key in keys or ())]
-    return {name: value for name, value in state.items() if name not in absent}
+    return _shaped_as_saved(state, keys or [])
 
 
 def plain_state(tracker: Tracker, state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -59,6 +57,19 @@ def plain_state(tracker: Tracker, state: Mapping[str, Any]) -> Mapping[str, Any]
                 "at different places. Resume with the same processes, workers and batch size."
             )
     return merge_states(saved.values())
+
+
+def _shaped_as_saved(state: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """A state with room for all of a plain one that was saved, perhaps by a version with fewer fields."""
+    parents = [key.removesuffix("shardscope") for key in keys if key.split(".")[-1] == "shardscope"]
+    paths = [key.removeprefix(each).split(".") for each in parents for key in keys if key.startswith(each)]
+    absent = set(_NEWER_FIELDS) - {path[0] for path in paths}
+    shaped = {name: value for name, value in state.items() if name not in absent}
+    if len(parents) == 1:  # of several loaders, nothing tells which this is
+        entries = {path[1] for path in paths if path[0] == "history" and path[1:]}
+        shaped["history"] = [[dict(state["layout"]), 0] for _ in entries]
+        shaped["skipped"] = {".".join(path[1:]): 0 for path in paths if path[0] == "skipped"}
+    return shaped
 
 
 def _process() -> str:

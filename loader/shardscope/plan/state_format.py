@@ -44,6 +44,9 @@ class Checkpoint:
         fields["history"] = [[vars(layout), batches] for layout, batches in first.history]  # type: ignore[assignment]
         optional = {name: getattr(first, name) for name in ("opened", "carried", "retired")}
         optional |= {"fingerprints": self.fingerprints, "sources": self.sources, "commits": self.commits}
+        if self.version == 1 and first.rank is None and not (first.epoch or first.started):
+            # No place to guard yet, and `dcp.load` into this state fails on any key that an older one lacks.
+            del optional["fingerprints"]
         if len(self.states) > 1:
             optional["ranks"] = [
                 {name: getattr(each, name) for name in _OF_EACH_RANK} for each in self.states
@@ -53,7 +56,7 @@ class Checkpoint:
         # Only JSON's own types, which is also what torch.load accepts by default.
         document = dict(json.loads(json.dumps(header | fields | {n: v for n, v in optional.items() if v})))
         may_be_apart = first.rank is not None and first.layout.ranks > 1 and first.layout.uneven == "keep"
-        if document["version"] > 1 or may_be_apart:
+        if document["version"] > 1 or may_be_apart or first.history:
             # By rank, since torch.distributed.checkpoint keeps just one rank's value of a shared key.
             document["checksum"] = {str(document["rank"]): _checksum(document)}
         return document
