@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardscope
+from tests.examples.conftest import number_of, write_numbers
 from tests.integrations.conftest import KEPT, filtered, on_ranks
 
 
@@ -82,3 +83,99 @@ def test_two_ranks_resume_exactly_and_evaluate_each_sample_once(numbers, tmp_pat
 
     evaluated = sorted(token for rank in on_ranks(2, job) for token in rank)
     assert evaluated == [token for number in KEPT for token in document(number)["input_ids"][1:]]
+
+
+class Guess(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.guess, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def forward(self, labels):
+        self.seen.append(labels.tolist())
+        return {"loss": (labels - self.guess).square().mean(), "logits": labels + self.guess}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_with_a_length_the_mixin_is_exact_and_a_stock_trainer_is_right_or_refused(numbers, tmp_path, ranks):
+    from transformers import Trainer, TrainingArguments
+
+    from shardscope.pytorch.transformers import ShardscopeMixin
+
+    odd = write_numbers(tmp_path / "odd", shards=1, samples_each=7)
+    shardscope.index(odd)
+
+    class Mixed(ShardscopeMixin, Trainer):
+        pass
+
+    class WithOurLoader(Trainer):
+        def get_train_dataloader(self):
+            return shardscope.DataLoader(self.train_dataset, 8)
+
+        def get_test_dataloader(self, dataset):
+            return shardscope.DataLoader(dataset, 8)
+
+    def dataset(folder=numbers, **options):
+        return shardscope.StreamingDataset(
+            folder, shuffle=True, transform=lambda sample: {"labels": number_of(sample)}, **options
+        )
+
+    def trainer(kind, **options):
+        args = TrainingArguments(
+            tmp_path / kind.__name__,
+            use_cpu=True,
+            num_train_epochs=2,
+            save_steps=2,
+            disable_tqdm=True,
+            **options,
+        )
+        return kind(Guess(), args, train_dataset=dataset())
+
+    def trained(kind, step=None):
+        training = trainer(kind)
+        training.train(step and str(tmp_path / kind.__name__ / f"checkpoint-{step}"))
+        torch.distributed.barrier()
+        return training.model.seen
+
+    def predicted(kind, samples):
+        return sorted(trainer(kind).predict(samples).label_ids.tolist())
+
+    def refused():
+        return pytest.raises(shardscope.ConfigurationError, match="ShardscopeMixin")
+
+    def job():
+        whole = trained(Mixed)
+        for step in (2, 4):
+            assert trained(Mixed, step) == whole[step:]
+        assert predicted(Mixed, dataset(odd)) == list(range(7))
+
+        assert trained(WithOurLoader) == whole
+        with refused():
+            trained(WithOurLoader, 4)
+        assert predicted(WithOurLoader, dataset()) == list(range(48))
+        if ranks == 1:
+            assert trained(WithOurLoader, 6) == whole[6:]  # at an epoch's end nothing is skipped
+            without_length = trainer(Trainer, max_steps=9)
+            without_length.train_dataset = dataset(manifest=False)
+            with refused():
+                without_length.train(str(tmp_path / "Mixed" / "checkpoint-8"))
+            assert (
+                predicted(WithOurLoader, dataset(odd)) == predicted(Trainer, dataset(odd)) == list(range(7))
+            )
+            assert trained(Trainer) == whole
+            for step in (2, 6, 8):
+                assert trained(Trainer, step) == whole[step:], step
+            return whole
+        for uneven in ("drop", "pad", "keep"):
+            with refused():
+                predicted(WithOurLoader, dataset(odd, uneven=uneven))
+        stock = trainer(Trainer, accelerator_config={"dispatch_batches": False})
+        with refused():
+            stock.train()
+        if torch.distributed.get_rank() == 0:  # by default it reads for all
+            with refused():
+                predicted(Trainer, dataset())
+        return whole
+
+    seen, steps = on_ranks(ranks, job), 6 // ranks
+    epochs = [[n for rank in seen for batch in rank[at : at + steps] for n in batch] for at in (0, steps)]
+    assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(48))

@@ -1,9 +1,13 @@
 """Refuses the uses of a transformers `Trainer` that would go wrong without our mixin."""
 
+import dataclasses
 from collections.abc import Callable
 
 from shardscope.errors import ConfigurationError
 from shardscope.integrations.callers import frames_of
+from shardscope.pipeline import layouts
+from shardscope.pipeline.definition import Pipeline
+from shardscope.plan.deal import Layout
 
 USE_THE_MIXIN = (
     "Pass the dataset as train_dataset= or eval_dataset= to a trainer with our mixin, as in "
@@ -24,10 +28,9 @@ def refuse_rebuilt_loader() -> None:
 
 def refuse_resume_without_length(length: Callable[[], int]) -> None:
     """Without a length, `Trainer` takes all steps so far to be of the first epoch."""
-    frames = list(frames_of("transformers.trainer"))
-    if any(frame.f_code.co_name == "evaluation_loop" for frame in frames):
+    if _is_trainer_evaluating():
         return
-    for call in (frame.f_locals for frame in frames):
+    for call in (frame.f_locals for frame in frames_of("transformers.trainer")):
         if call.get("resume_from_checkpoint") and "self" in call and not call["self"].args.ignore_data_skip:
             try:
                 length()
@@ -35,3 +38,24 @@ def refuse_resume_without_length(length: Callable[[], int]) -> None:
                 raise ConfigurationError(
                     f"Trainer cannot find its place again in a dataset without a length. {USE_THE_MIXIN}"
                 ) from None
+
+
+def refuse_inexact_evaluation(pipeline: Pipeline, layout: Layout) -> None:
+    """`Trainer` gathers equal batches from all ranks, which hold each sample once only in equal shares."""
+    if layout.ranks == 1 or pipeline.batches_per_epoch or not _is_trainer_evaluating():
+        return
+    if any(frames_of("shardscope.integrations.transformers_batches")):  # the mixin is reading
+        return
+    if pipeline.shares_state:
+        whole = dataclasses.replace(layout, uneven="keep", drop_last=False)
+        shares = {layouts.samples_of_rank(pipeline, whole, rank) for rank in range(layout.ranks)}
+        if len(shares) == 1 or (layout.drop_last and layout.uneven == "drop"):
+            return
+    raise ConfigurationError(
+        f"Trainer would not evaluate each sample of {pipeline.name!r} once, since the {layout.ranks} ranks "
+        f"may have unequal shares. {USE_THE_MIXIN}"
+    )
+
+
+def _is_trainer_evaluating() -> bool:
+    return any(frame.f_code.co_name == "evaluation_loop" for frame in frames_of("transformers.trainer"))

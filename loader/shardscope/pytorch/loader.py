@@ -111,6 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not tracker.resuming and (epoch := lightning.epoch()) is not None:
             tracker.dataset.choose(epoch)
         begun = tracker.begin()
+        transformers.refuse_inexact_evaluation(begun.pipeline, begun.state.layout)
         self._ballot(begun)  # refuses now if the ranks have no way to agree
         return _Batches(closed_at_exit(self._pass(tracker, begun)))
 
@@ -166,13 +167,23 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def sampler(self) -> Any:
         # Made when asked for, since a cycle would keep persistent workers alive after the loader.
         if isinstance(self.dataset, StreamingDataset):
-            transformers.refuse_rebuilt_loader()
             return _EpochSampler(self.set_epoch)
         return vars(self)["sampler"]
 
     @sampler.setter
     def sampler(self, sampler: Any) -> None:
         vars(self)["sampler"] = sampler
+
+    @property
+    def drop_last(self) -> bool:
+        """Accelerate reads this when it builds a loader of its own from the parts of ours."""
+        if isinstance(self.dataset, StreamingDataset):
+            transformers.refuse_rebuilt_loader()
+        return bool(vars(self)["drop_last"])
+
+    @drop_last.setter
+    def drop_last(self, drop_last: bool) -> None:
+        vars(self)["drop_last"] = drop_last
 
     @property
     def use_stateful_dataloader(self) -> bool:
