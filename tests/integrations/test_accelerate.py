@@ -24,3 +24,20 @@ def test_states_with_stages_are_merged_and_resume_on_any_ranks(numbers, tmp_path
         return taken
 
     assert sorted(n for each in on_ranks(2, save) + on_ranks(3, resume) for n in each) == KEPT
+
+
+def test_a_prepare_that_has_changed_gets_a_warning(numbers, warned, monkeypatch):
+    def job():
+        accelerator, loader = Accelerator(), shardscope.DataLoader(filtered(numbers), 2)
+        assert len(list(accelerator.prepare(loader))) == len(KEPT) // 2 and not warned
+
+        changed = {"__name__": "accelerate.accelerator"}
+        exec("def prepare(self, loader, placement=None): return loader._is_accelerate_prepared", changed)
+        assert changed["prepare"](accelerator, shardscope.DataLoader(filtered(numbers), 2))
+        assert "save_state() may lack the loader's place" in warned.pop()
+
+        monkeypatch.delattr("accelerate.state.GradientState._add_dataloader")
+        assert len(list(loader)) == len(KEPT) // 2
+        assert "accumulate() will not step" in warned.pop()
+
+    on_ranks(1, job)  # Accelerate keeps its settings for the life of a process
