@@ -55,6 +55,8 @@ def test_states_of_ranks_are_merged_and_resume_on_any_ranks(numbers, tmp_path):
     (rest,) = on_ranks(1, resume)
     for epoch in range(2):
         assert sorted(n for at, batch in taken + rest if at == epoch for n in batch) == KEPT
+    padded = [step for rank in on_ranks(3, resume) for step in rank]  # which may repeat some
+    assert {n for at, batch in taken + padded if at == 0 for n in batch} == set(KEPT)
 
 
 def test_a_lightning_that_keeps_its_batches_elsewhere_gets_a_warning(numbers, warned, monkeypatch):
