@@ -81,6 +81,16 @@ def test_a_sample_that_kills_its_worker_three_times_is_named_or_skipped(tmp_path
     assert (shardscope.stats() - before).worker_restarts == (3 if where in ONE_BY_ONE else 6)
 
 
+def test_skipping_a_killer_that_has_given_outputs_is_warned_of(tmp_path, logged):
+    def frames(n):
+        yield from range(18)
+        yield deadly(n)
+
+    dataset = shardscope.StreamingDataset(write_numbers(tmp_path, [40]), on_error="skip").flat_map(frames)
+    assert {24, 39} <= set(flat(loader_of(dataset, 4, 1)))
+    logged("may now lose or repeat")
+
+
 def test_a_worker_that_never_gets_as_far_as_a_batch_is_an_error(tmp_path):
     loader = loader_of(
         StreamingDataset(write_numbers(tmp_path, [5])), 1, 1, worker_init_fn=lambda _: os._exit(7)

@@ -55,7 +55,8 @@ class Caller:
         results: list[Item] = []
         self.context.in_hand.hold(items)
         self.seed()
-        for index[0], (value, id) in enumerate(items):
+        for place, (value, id) in enumerate(items):
+            index[0] = place
             if value.__class__ is not Skipped:
                 clock.url = id[1]
                 try:

@@ -156,7 +156,12 @@ def _moved(pipeline: Pipeline, states: tuple[PassState, ...], layout: Layout, ra
             if pipeline.flat
             else "This mix keeps its layout. partitions= lifts that limit"
         )
-        raise ConfigurationError(f"This state does not fit this loader: {changes}. {way_out} for later runs.")
+        hint = " A source without a manifest allows only as many workers as it has shards." * (
+            pipeline.in_blocks and not pipeline.indexed and layout.workers < first.layout.workers
+        )
+        raise ConfigurationError(
+            f"This state does not fit this loader: {changes}.{hint} {way_out} for later runs."
+        )
     if len(states) < first.layout.ranks:
         why = "with these stages" if pipeline.in_blocks else "without a manifest (see `shardscope index`)"
         raise ConfigurationError(

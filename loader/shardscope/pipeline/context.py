@@ -26,6 +26,10 @@ def joined(ids: list[SampleId]) -> SampleId:
     return ids[0][0], ids[0][1], ids
 
 
+def is_joined(id: SampleId) -> bool:
+    return isinstance(id[-1], list)
+
+
 class InHand:
     """Which samples the user's code is working on. Other threads of this process can read it."""
 

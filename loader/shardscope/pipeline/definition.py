@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shardscope.formats.base import ScannedFormat
 from shardscope.pipeline.scan_feed import probe_record_bytes
 from shardscope.pipeline.stages.base import Stage
+from shardscope.pipeline.stages.subset import Subset
 from shardscope.plan import stable
 from shardscope.plan.blend import epoch_counts
 from shardscope.plan.deal import Layout
@@ -130,6 +131,10 @@ class Pipeline:
     @property
     def has_stages(self) -> bool:
         return any(each.stages for each in self.walk())
+
+    @property
+    def is_part_of_a_split(self) -> bool:
+        return bool(self.input and self.input.splits) or any(isinstance(each, Subset) for each in self.stages)
 
     @property
     def gives_batches(self) -> bool:

@@ -13,7 +13,9 @@ _SMALL_BATCH = 8
 _GROUP_SECONDS = 0.001
 
 
-def keeping_generators(deliveries: Generator[Delivery, None, None], batch_size: int) -> Iterator[Delivery]:
+def keeping_generators(
+    deliveries: Generator[Delivery, None, None], batch_size: int, may_run_ahead: bool
+) -> Iterator[Delivery]:
     """The trainer's own random draws stay as they would be without a loader.
 
     Saving and restoring its generators costs more than a few samples do, so small batches share that.
@@ -29,7 +31,9 @@ def keeping_generators(deliveries: Generator[Delivery, None, None], batch_size: 
             ready: list[Delivery] = []
             try:
                 with seeding.generators_kept():
-                    until = perf_counter() + (_GROUP_SECONDS if batch_size < _SMALL_BATCH else 0)
+                    until = perf_counter() + (
+                        _GROUP_SECONDS if may_run_ahead and batch_size < _SMALL_BATCH else 0
+                    )
                     for delivery in deliveries:
                         ready.append(delivery)
                         if perf_counter() >= until:

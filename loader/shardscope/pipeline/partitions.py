@@ -1,4 +1,10 @@
-"""A partition: one independent, ordered stream of batches, before they are collated."""
+"""A partition: one independent, ordered stream of batches, before they are collated.
+
+kind        for a pipeline                      its cursor
+_Indexed    with manifests, that keeps counts   a position in the plan, which a count of batches gives
+_Scanned    the same without manifests          each input's place in its shards
+_InBlocks   with any other stages or mix        the open block, and the outputs delivered of it
+"""
 
 import contextlib
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +26,7 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events
 
 _ENDLESS = 1 << 60
+_BATCH_DRAWS = 1  # sets the seeds of batches apart from those of the runs of samples at the same place
 
 
 class Taken(NamedTuple):
@@ -92,7 +99,7 @@ class _CountKeeping:
 
     def _seed(self, place: int) -> None:
         if self._scope is not None:
-            seeding.seed(self._scope ^ 1, place)
+            seeding.seed(self._scope ^ _BATCH_DRAWS, place)
 
     def _good(self, items: list[Item]) -> list[Item]:
         return [item for item in items if item[0].__class__ is not Skipped] if self._maker.may_skip else items
@@ -229,7 +236,7 @@ class _InBlocks:
         number, at = cursor or (0, None)
         self._number = in_range(number)
         self._laps = Laps(pipeline, share, at, context, endless, carried)
-        self._scope = scope_of(pipeline, share) ^ 1 if context.seeding else None
+        self._scope = scope_of(pipeline, share) ^ _BATCH_DRAWS if context.seeding else None
 
     @property
     def cursor(self) -> Any:

@@ -48,6 +48,7 @@ class Pass:
     def batches(self, run: Runner, seeding: bool, ballot: Ballot | None) -> Generator[Delivery, None, None]:
         """The state moves on as each is handed over, and not before."""
         pipeline, start, name = self.pipeline, self.state, self.pipeline.name
+        _warn_of_quota(pipeline, start)
         cursors = {partition: start.cursors.get(str(partition)) for partition in start.turns}
         agreeing = layouts.needs_agreement(pipeline, start.layout)
         rounds = Rounds(start, layouts.batches_dealt(pipeline, start), ballot) if agreeing else None
@@ -124,3 +125,20 @@ class Pass:
         }
         possible = [reason for reason, applies in reasons.items() if applies]
         return f"The cause: {', or '.join(possible) or 'it is empty'}."
+
+
+def _warn_of_quota(pipeline: Pipeline, state: PassState) -> None:
+    if pipeline.batches_per_epoch and pipeline.endless and state.epoch:
+        events.note_once(
+            "warning",
+            "With batches_per_epoch=, each epoch starts an endless dataset anew, so samples repeat before "
+            "all were read. To read each source whole first, leave it out and count steps.",
+            dataset=pipeline.name,
+        )
+    if pipeline.batches_per_epoch and pipeline.partitions:
+        events.note_once(
+            "warning",
+            "batches_per_epoch= counts one rank's batches, so in spite of partitions= the epochs end at "
+            "other batches on another number of ranks. Leave it out to keep one order.",
+            dataset=pipeline.name,
+        )

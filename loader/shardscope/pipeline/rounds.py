@@ -17,6 +17,11 @@ from shardscope_telemetry.emit import events
 
 _COUNTING_SECONDS = 2.0  # spent on what an epoch's end drops; the rest is estimated
 _WORTH_A_WARNING = 0.01
+_UNLIKE = "Fewer workers, shuffle=True and a manifest make partitions more alike, and repeat() loses nothing."
+_CARRIED = (
+    "After a change of layout, each block that was open goes whole to one partition. A smaller block_bytes= "
+    'makes partitions more alike, and uneven="pad" or "keep" loses nothing.'
+)
 
 
 class Ballot(Protocol):
@@ -34,6 +39,7 @@ class Rounds:
         """`dealt` is how many batches the job has had from these partitions."""
         self._layout, self._dealt, self._ballot = state.layout, dealt, ballot
         self._size = state.layout.ranks * state.layout.workers
+        self._has_carried = bool(state.carried)
         self._pads = state.layout.uneven == "pad"
         self._ready = [state.cursors.get(str(at), (0,))[0] for at in range(state.layout.workers)]
         self._with_news = 0  # rounds in which some partition has more than repeats
@@ -73,7 +79,7 @@ class Rounds:
             given += waiting[0].samples
             yield waiting.popleft()
         if not self._pads:
-            count_dropped(waiting, deliveries, given, dataset)
+            count_dropped(waiting, deliveries, given, dataset, _CARRIED if self._has_carried else _UNLIKE)
 
     def _own_vote(self, round: int) -> bool:
         return round < self._with_news if self._pads else self._dry is None or round < self._dry
@@ -84,7 +90,9 @@ class Rounds:
         return own if self._ballot is None or own == self._pads else self._ballot.result(round, own)
 
 
-def count_dropped(waiting: deque[Delivery], rest: Iterator[Delivery], given: int, dataset: str) -> None:
+def count_dropped(
+    waiting: deque[Delivery], rest: Iterator[Delivery], given: int, dataset: str, advice: str = _UNLIKE
+) -> None:
     deadline = time.monotonic() + _COUNTING_SECONDS
     dropped, latest = 0.0, dict[int, Delivery]()
     while delivery := waiting.popleft() if waiting else next(rest, None):
@@ -96,15 +104,14 @@ def count_dropped(waiting: deque[Delivery], rest: Iterator[Delivery], given: int
         if each.cursor is not None and each.share_read:
             dropped += each.cursor[0] * each.samples * (1 / each.share_read - 1)
     events.add(catalogue.SAMPLES_SKIPPED, round(dropped), dataset=dataset, reason="uneven")
-    warn_of_share(dataset, "dropped", dropped, given + dropped)
+    warn_of_share(dataset, "dropped", dropped, given + dropped, advice)
 
 
-def warn_of_share(dataset: str, what: str, count: float, total: float) -> None:
+def warn_of_share(dataset: str, what: str, count: float, total: float, advice: str = _UNLIKE) -> None:
     if count > _WORTH_A_WARNING * total:
         events.note(
             "warning",
-            f"To keep the ranks' steps equal, over 1% of this rank's outputs were {what}. Fewer workers, "
-            "shuffle=True and a manifest make partitions more alike, and repeat() loses nothing.",
+            f"To keep the ranks' steps equal, over 1% of this rank's outputs were {what}. {advice}",
             dataset=dataset,
             outputs=round(count),
             of=round(total),

@@ -11,6 +11,7 @@ from shardscope.pipeline import deliveries, layouts, seeding
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.streams import run_size
 from shardscope.plan.state import PassState
+from shardscope_telemetry.emit import events
 
 BEYOND = "beyond"  # samples are made several at once, so the place is a cursor and how many came after it
 _MOST_AT_ONCE = 64
@@ -33,6 +34,13 @@ class SamplePass:
             raise ConfigurationError(
                 f"This loader takes its {workers} workers in turn, so they must divide this rank's "
                 f"{layout.workers} partitions. Change num_workers, or use shardscope.DataLoader."
+            )
+        if pipeline.partitions and layout.workers > 1 and not pipeline.gives_batches:
+            events.note_once(
+                "warning",
+                "Only shardscope.DataLoader keeps the batches of partitions= the same everywhere. Another "
+                "loader needs batch_size= on the dataset, and even then joins short last batches.",
+                dataset=pipeline.name,
             )
         self._partitions = [each for each in state.turns if each % workers == number]
 

@@ -30,8 +30,8 @@ _SPARE_EMPTY_LAPS = 8  # a random filter may keep nothing of a tiny dataset now 
 def scope_of(pipeline: Pipeline, share: Share) -> int:
     """What random draws depend on, besides their place in the partition."""
     # A source goes by its size, which its copies elsewhere share and the other sources of a mix do not.
-    inputs = pipeline.inputs if pipeline.flat else ()
-    sources = [(each.seed, each.stored_bytes) for each in inputs]
+    sources_may_change = pipeline.until == "forever" and pipeline.parts[0].name != pipeline.name
+    sources = [(each.seed, each.stored_bytes) for each in (() if sources_may_change else pipeline.inputs)]
     return stable.number(
         "draws", pipeline.seed, sources, share.epoch, len(share.history), share.rank, share.worker
     )
@@ -119,7 +119,7 @@ def open_stream(
         )
     else:
         reader = _reader(pipeline, share, at.start, context, carried)
-        inputs = Samples(reader, maker, scope if calls_user_code(pipeline) else None)
+        inputs = Samples(reader, maker, scope if context.seeding and calls_user_code(pipeline) else None)
     runners, first = runners_of(pipeline, context), pipeline.first_recorded_stage
     changes_count = first < len(runners)
     given = context.tally(catalogue.SAMPLES, dataset=pipeline.name) if pipeline.input and runners else None
@@ -210,7 +210,8 @@ class Laps:
             items = self._stream.take(wanted)
             taken += items
             self.repeats += len(items) * (self.lap > 0)
-            self._empty_laps *= not items
+            if items:
+                self._empty_laps = 0
             if len(items) < wanted:
                 self._next_lap()
         return taken

@@ -23,17 +23,21 @@ class _Bookmark:
     ended: bool = False
 
 
+def _never() -> bool:
+    return False
+
+
 class Tracker:
     def __init__(self, dataset: Dataset, workers: int, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.workers = dataset, workers
         self.states_are_gathered = False  # by an integration
         # Set by a framework that fetches a batch ahead of training: whether it holds one now.
-        self.holds_a_batch: Callable[[], bool] = bool
+        self.holds_a_batch: Callable[[], bool] = _never
         self._batching = batch_size, drop_last
         self._mark: _Bookmark | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "holds_a_batch": bool}
+        return {**vars(self), "holds_a_batch": _never}
 
     @property
     def latest(self) -> Pass | None:
@@ -71,14 +75,11 @@ class Tracker:
     def seek(self, batches: int, run: Callable[[Pass], Generator[Any, None, None]]) -> None:
         """The next pass starts after this many of the epoch's batches. `run` gives a pass's deliveries."""
         pipeline, state, rank = self.dataset.pipeline, self.state(), self.dataset.placement()[0]
-        if seeking.batches_received(
-            pipeline, state
-        ) > batches or state.job_batches % state.layout.ranks * bool(pipeline.partitions):
+        within_a_step = pipeline.partitions and state.job_batches % state.layout.ranks
+        if within_a_step or seeking.batches_received(pipeline, state) > batches:
             state = PassState(state.epoch, state.layout, rank=state.rank)
-        ahead, steps = (
-            batches - seeking.batches_received(pipeline, state),
-            layouts.steps(pipeline, state, rank),
-        )
+        ahead = batches - seeking.batches_received(pipeline, state)
+        steps = layouts.steps(pipeline, state, rank)
         goal = state.batches + ahead
         if seeking.is_counted(pipeline):
             state = seeking.forward(
@@ -126,6 +127,14 @@ class Tracker:
         self._mark = _Bookmark(ended, self.dataset.epoch_choices, ended=True)
         if epoch_choices == self.dataset.epoch_choices:
             self.dataset.move_to(ended.state.epoch + 1)
+
+    def steps_in_an_epoch(self) -> int:
+        """A TypeError if that is not known ahead."""
+        pipeline, (size, drop_last) = self.dataset.pipeline, self._batching
+        samples = self.dataset.length(size, drop_last)
+        if pipeline.partitions:  # each may end with a short batch
+            return layouts.steps(pipeline, self._fresh(), self.dataset.placement()[0]) or 0
+        return -(-samples // size)
 
     def steps_left_after_a_move(self) -> int | None:
         """None unless a loaded state was begun under other ranks, workers or batch size."""

@@ -67,7 +67,7 @@ class Checkpoint:
         with damage_named():
             fields = json.loads(json.dumps(fields))  # a copy, in one set of types
             expect(all(each == _checksum(fields) for each in fields.get("checksum", {}).values()), PARTS_LOST)
-            states = tuple(_state(fields | each) for each in fields.get("ranks", [{}]))
+            states = tuple(_state(_of_rank(fields, each)) for each in fields.get("ranks", [{}]))
             expect(
                 [each.rank for each in states] == [*range(states[0].layout.ranks)] or "ranks" not in fields
             )
@@ -88,7 +88,8 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         _expect_alike(_settings(first), _settings(other))
     # A rank that ran dry before the others may already stand at the start of the next epoch.
     current = [each for each in every if each.epoch != earliest.epoch + 1 or each.started]
-    in_step = earliest.rank is None or earliest.layout.uneven != "keep"
+    one_order = "partitions" in first.identity and first.identity.get("until") == "forever"
+    in_step = earliest.rank is None or earliest.layout.uneven != "keep" or one_order
     for state in current:
         names = ("epoch", "history", "opened", *("batches",) * in_step)
         _expect_alike(*({name: getattr(each, name) for name in names} for each in (earliest, state)))
@@ -157,6 +158,14 @@ def _layout(fields: Mapping[str, Any]) -> Layout:
     in_range(layout.batch_size, 1, 1 << 31)
     expect(layout.uneven in ("drop", "pad", "keep") and layout.drop_last in (True, False), repr(layout))
     return layout
+
+
+def _of_rank(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The shared fields are of the earliest epoch, so a rank that is in the next has none of its past."""
+    fields = {**shared, **own}
+    if fields["epoch"] != shared["epoch"]:
+        fields |= {"history": [], "opened": [], "carried": [], "skipped": {}}
+    return fields
 
 
 def _state(fields: Mapping[str, Any]) -> PassState:

@@ -103,6 +103,11 @@ class StreamingDataset(IterableDataset[Any]):
                 f"{self.name!r} is a mix or a join, or has no manifest. Use a plain dataset, after "
                 "`shardscope index`."
             )
+        if self._core.pipeline.is_part_of_a_split:
+            raise ConfigurationError(
+                f"{self.name!r} is a part of a split, and leases would cover the other parts too. Write the "
+                "part out as a dataset of its own."
+            )
         return input.view
 
     def set_epoch(self, epoch: int) -> None:

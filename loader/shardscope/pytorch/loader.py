@@ -1,6 +1,7 @@
 """`DataLoader`: torch's, with our own workers, waiting time, an epoch that advances, and a state."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -98,8 +99,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def __len__(self) -> int:
         if self._tracker is None:
             return super().__len__()
-        size = self.batch_size or 1
-        return -(-self._tracker.dataset.length(size, self.drop_last) // size)
+        return self._tracker.steps_in_an_epoch()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if isinstance(self.dataset, StreamingDataset):
@@ -156,7 +156,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return receipt_of(latest)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
+        return {**vars(self), "_iterator": None, "_tracker": copy.copy(self._tracker)}
 
     @property
     def tracker(self) -> Tracker | None:

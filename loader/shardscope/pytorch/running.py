@@ -58,8 +58,11 @@ class Running:
             yield from pool.run(assignment, arrived, loader.timeout, getattr(loader, "in_order", True))
             return
         with contextlib.closing(deliveries(pipeline, assignment, collation)) as made:
-            size = assignment.state.layout.batch_size
-            yield from map(arrived, in_process.keeping_generators(made, size) if assignment.seeding else made)
+            # The user's own collate_fn may fill the same buffer for every batch.
+            kept = in_process.keeping_generators(
+                made, assignment.state.layout.batch_size, may_run_ahead=loader.collate_fn is default_collate
+            )
+            yield from map(arrived, kept if assignment.seeding else made)
 
     def _pool(
         self, loader: DataLoader[Any], pipeline: Pipeline, collation: Collation, assignment: Assignment

@@ -5,7 +5,9 @@ from collections import Counter
 
 from shardscope.errors import ShardscopeError
 from shardscope.pipeline.calls import described
-from shardscope.pipeline.context import SampleId
+from shardscope.pipeline.context import SampleId, is_joined
+from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.stages.mapping import FlatMap
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, monitor
 
@@ -18,10 +20,13 @@ class WorkerDiedError(ShardscopeError, RuntimeError):
 
 
 class Deaths:
-    def __init__(self, dataset: str) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self.fatal: dict[tuple[SampleId, bool], str] = {}
         self.in_a_row = Counter[int]()  # by worker; whoever gets a batch from one clears its count
-        self._dataset = dataset
+        self._dataset = pipeline.name
+        self._skips = any(each.skip for each in pipeline.inputs)
+        stages = (stage for each in pipeline.walk() for stage in each.stages)
+        self._regroups = pipeline.gives_batches or any(isinstance(stage, FlatMap) for stage in stages)
         self._by_sample = Counter[tuple[SampleId, bool]]()
 
     def record(
@@ -41,6 +46,14 @@ class Deaths:
                     'or pass on_error="skip".'
                 )
                 self.in_a_row[worker] = 0
+                if self._skips and not among_others and (self._regroups or is_joined(sample)):
+                    events.note(
+                        "warning",
+                        "A sample that kills its worker is skipped whole. If its block had already given "
+                        "outputs, flat_map, pack or bucket may now lose or repeat some of that block.",
+                        dataset=self._dataset,
+                        sample=described(sample),
+                    )
         if self.in_a_row[worker] >= _HOPELESS:
             where = (
                 f" while it worked on {'the batch from ' * among_others}{described(sample)}" if sample else ""

@@ -31,9 +31,7 @@ class Pool:
         self.close = multiprocessing.util.Finalize(
             self, _stop, (self._workers, _STOP_SECONDS), exitpriority=10
         )
-        bytes(
-            16 << 20
-        )  # once glibc has seen a block this large freed, it keeps a batch's memory for the next
+        process.keep_freed_batches()
 
     def run(
         self,
@@ -43,7 +41,7 @@ class Pool:
         in_order: bool,
     ) -> Generator[Delivery, None, None]:
         cursors, turns = dict(assignment.cursors), deque(assignment.cursors)
-        count, deaths, serial = self.setup.workers, Deaths(self.setup.pipeline.name), None
+        count, deaths, serial = self.setup.workers, Deaths(self.setup.pipeline), None
 
         def assign(worker: Worker) -> None:
             own = {each: cursors[each] for each in turns if each % count == worker.number}

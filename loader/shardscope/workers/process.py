@@ -134,9 +134,7 @@ class _Worker:
                 failure = _failure(error)
             own_seeds = before != seeding.fingerprint()
         gc.freeze()  # a full collection would touch, and so copy, every page inherited from the trainer
-        bytes(
-            16 << 20
-        )  # once glibc has seen a block this large freed, it keeps a batch's memory for the next
+        keep_freed_batches()
         served = -1
         while start := self._next_start(served):
             served = start.serial
@@ -242,3 +240,8 @@ def _failure(error: Exception) -> Failure:
     except Exception:  # such as one whose constructor takes other arguments than it keeps
         pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
     return Failure(pickled, "".join(traceback.format_exception(error)))
+
+
+def keep_freed_batches() -> None:
+    """Once glibc has seen a block this large freed, it keeps a batch's memory for the next."""
+    bytes(16 << 20)

@@ -81,7 +81,9 @@ class MapBatches(Stage):
         return results
 
     def _checked(self, values: list[Any]) -> Sequence[Any]:
-        count, results = len(values), self.function(values)
+        # Copies, since after a failure each is tried again, and the function may have edited it in place.
+        results = self.function([each.copy() if type(each) in (dict, list) else each for each in values])
+        count = len(values)
         is_list = hasattr(results, "__len__") and not isinstance(results, Mapping | str | bytes)
         if not is_list or len(results) != count:
             got = f"{len(results)} results" if is_list else f"a {type(results).__name__}"

@@ -58,8 +58,8 @@ class StageRunner:
                 self._leave()
             if chunk is None:
                 return
-            if failures != (failures := call.failures):
-                chunk = self._without_skipped(chunk)
+            if call.failures > failures:
+                chunk, failures = self._without_skipped(chunk), call.failures
             self._out.add(len(chunk))
             if chunk:
                 self._has_given = True

@@ -1,0 +1,106 @@
+"""Where features meet: states across epochs, edits in place, seeds of endless datasets, and copies."""
+
+import copy
+import random
+
+import pytest
+import torch
+
+from shardscope import ConfigurationError, DataLoader, StreamingDataset, TransformError, merge_states, mix
+from tests.pipeline.support import flat, loader_of, stored, take, write_numbers
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_numbers(tmp_path, [30, 35])
+
+
+def test_a_rank_that_is_an_epoch_ahead_keeps_that_whole_epoch_in_a_merged_state(folder):
+    def loader(rank, ranks, state=None):
+        dataset = StreamingDataset(folder, rank=rank, world_size=ranks, uneven="keep", block_bytes=1000)
+        return loader_of(dataset.filter(lambda _: True), 2, state=state)
+
+    take(first := loader(0, 1), 10)
+    behind, ahead = (loader(rank, 2, stored(first)) for rank in (0, 1))
+    take(behind, 2)
+    list(ahead)
+    merged = merge_states([stored(behind), stored(ahead)])
+    assert flat(loader(1, 2, merged)) == flat(ahead) == list(range(33, 65))
+
+
+def test_states_of_different_steps_of_one_order_do_not_merge(folder):
+    one, other = (
+        loader_of(StreamingDataset(folder, partitions=4, rank=rank, world_size=2).repeat()) for rank in (0, 1)
+    )
+    take(one, 5), take(other, 2)
+    with pytest.raises(ConfigurationError, match="after the same step"):
+        merge_states([stored(one), stored(other)])
+
+
+def test_map_batches_finds_the_bad_sample_though_its_function_edits_in_place(folder):
+    def inverted(samples):
+        for sample in samples:
+            sample["inverse"] = 1 / (sample.pop("n") - 5)
+        return samples
+
+    def loader(on_error):
+        dataset = StreamingDataset(folder, on_error=on_error, transform=lambda n: {"n": n})
+        return loader_of(dataset.map_batches(inverted, 32))
+
+    assert flat(loader("skip")) == [{"inverse": 1 / (n - 5)} for n in range(65) if n != 5]
+    with pytest.raises(TransformError, match=r"line 6.*ZeroDivisionError"):
+        list(loader("raise"))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("uneven", ["drop", "pad", "keep"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_length_is_the_number_of_steps_under_partitions(folder, uneven, ranks, drop_last):
+    dataset = StreamingDataset(folder, partitions=4, uneven=uneven, rank=0, world_size=ranks)
+    loader = loader_of(dataset, drop_last=drop_last)
+    assert len(loader) == sum(1 for _ in loader)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, torch.utils.data.DataLoader])
+def test_an_endless_dataset_never_seeds_the_trainer(folder, kind):
+    random.seed(1)
+    before = random.getstate()
+    take(kind(StreamingDataset(folder, transform=abs).repeat(), 4, generator=torch.Generator()), 2)
+    assert random.getstate() == before
+
+
+def test_draws_after_repeat_differ_between_seeds_and_between_sources(folder, tmp_path):
+    def draws(folder, seed):
+        return take(loader_of(StreamingDataset(folder, seed=seed).repeat().map(lambda _: random.random())), 1)
+
+    assert draws(folder, 1) == draws(folder, 1) != draws(folder, 2)
+    assert draws(folder, 1) != draws(write_numbers(tmp_path / "other", [9]), 1)
+
+
+def test_without_workers_collate_fn_may_fill_one_buffer_again_and_again(folder):
+    buffer = torch.empty(1, dtype=torch.long)
+    loader = loader_of(StreamingDataset(folder), 1, collate_fn=lambda batch: buffer.fill_(batch[0]))
+    assert [batch.item() for batch in loader] == list(range(65))
+
+
+def test_a_copy_of_a_loader_has_its_own_place(folder):
+    loader = loader_of(StreamingDataset(folder))
+    other = copy.copy(loader)
+    take(loader, 2), take(other, 1)
+    assert (stored(loader)["batches"], stored(other)["batches"]) == (2, 1)
+
+
+@pytest.mark.parametrize("by", ["sample", "microshard"])
+def test_a_part_of_a_split_cannot_be_leased(folder, by):
+    part = StreamingDataset(folder).split({"train": 0.5, "test": 0.5}, by=by)["train"]
+    with pytest.raises(ConfigurationError, match="other parts too"):
+        _ = part.view
+
+
+def test_a_quota_that_undoes_an_endless_mix_or_fixed_partitions_is_warned_of(folder, logged):
+    blend = mix(
+        {StreamingDataset(folder): 1}, until="forever", batches_per_epoch=2, partitions=2, name="quota"
+    )
+    loader = loader_of(blend)
+    assert len(list(loader) + list(loader)) == 4
+    assert logged("starts an endless dataset anew") == logged("counts one rank's batches") == 1
