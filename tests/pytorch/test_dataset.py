@@ -95,7 +95,10 @@ warnings.simplefilter("ignore", UserWarning)
 
 def leftovers():
     me = psutil.Process()
-    return sorted(t.name for t in threading.enumerate()), me.net_connections("tcp"), me.children()
+    threads = sorted(t.name for t in threading.enumerate())
+    if "shardscope-peers" in threads:  # one for the life of the process, from its first batch on
+        threads.remove("shardscope-peers")
+    return threads, me.net_connections("tcp"), me.children()
 
 dataset = shardscope.StreamingDataset("s3://bucket/train/", watchdog=shardscope.Watchdog(stall_seconds=60),
                                       read_ahead=shardscope.ReadAhead(range_bytes=50_000))

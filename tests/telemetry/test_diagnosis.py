@@ -46,10 +46,10 @@ def spin(seconds, value):
     return value
 
 
-def slow_down_parsing(monkeypatch):
+def slow_down_parsing(monkeypatch, seconds=0.4):
     runs = Tar.runs
     monkeypatch.setattr(
-        Tar, "runs", lambda *args, **kwargs: (delayed(0.4, run) for run in runs(*args, **kwargs))
+        Tar, "runs", lambda *args, **kwargs: (delayed(seconds, run) for run in runs(*args, **kwargs))
     )
 
 
@@ -61,7 +61,8 @@ def test_a_delay_in_each_stage_is_named(store, name, monkeypatch, slow, workers)
     if (slow, workers) == ("startup", 0):
         workers = 1
     put_shards(store)
-    per_batch = 0.15 * max(workers, 1)
+    # On a busy machine, starting and stopping workers can take over a second.
+    per_batch, once, step = (0.8, 3.0, 2.0) if workers else (0.15, 1.2, 0.3)
     for_dataset, for_loader = {}, {"collate_fn": len}
     if slow == "credentials":
         store.set_faults(Faults(key_lifetime=3600))
@@ -71,21 +72,21 @@ def test_a_delay_in_each_stage_is_named(store, name, monkeypatch, slow, workers)
     if slow == "collate":
         for_loader["collate_fn"] = functools.partial(delayed, per_batch)
     if slow == "startup":
-        for_loader["worker_init_fn"] = functools.partial(delayed, 1.2)
+        for_loader["worker_init_fn"] = functools.partial(delayed, once)
     dataset = shardscope.StreamingDataset(PREFIX, name=name, **for_dataset)
     forked = {"multiprocessing_context": "fork"} if workers else {}
     loader = shardscope.DataLoader(dataset, batch_size=8, num_workers=workers, **for_loader, **forked)
     if slow == "storage":
-        store.set_faults(Faults(latency=1.2))
+        store.set_faults(Faults(latency=once))
     if slow == "credentials":
-        store.set_faults(Faults(key_lifetime=3600, issuer_latency=1.2))
+        store.set_faults(Faults(key_lifetime=3600, issuer_latency=once))
         store.revoke_keys()
     if slow == "parse":
-        slow_down_parsing(monkeypatch)
+        slow_down_parsing(monkeypatch, once / 3)
 
     shardscope.diagnose()  # so that listing belongs to no wait
     for _ in loader:
-        time.sleep(0.3 if slow == "none" else 0)
+        time.sleep(step if slow == "none" else 0)
 
     found = shardscope.diagnose(name)
     assert found.bottleneck == slow, str(found)

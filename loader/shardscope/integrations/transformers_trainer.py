@@ -54,7 +54,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         chosen, ignores = resume_from_checkpoint, self.args.ignore_data_skip
-        folder = get_last_checkpoint(self.args.output_dir) if chosen is True else chosen  # type: ignore[no-untyped-call]
+        folder = get_last_checkpoint(self.args.output_dir) if chosen is True else chosen
         self._checkpoint = Path(folder) if folder and not ignores else None
         # The loader goes to its place by itself, so `Trainer` must skip nothing.
         self.args.ignore_data_skip = ignores or self._streams(self.train_dataset)

@@ -4,10 +4,12 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 _MOST_TRIED = 256  # candidates for one bin; an exact fit usually comes within a few dozen
+# A bin is done within 1/16 of its capacity. An exact fit would use up the small items that later bins need.
+_NEAR_ENOUGH = 16
 
 
 def fill(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Bins of indices. Each starts with the largest item left, and is filled as nearly as a subset can."""
+    """Bins of indices. Each starts with the largest item left, and is filled with the next largest."""
     left = sorted(range(len(sizes)), key=sizes.__getitem__)
     bins = []
     while left:
@@ -19,18 +21,18 @@ def fill(sizes: Sequence[int], capacity: int) -> list[list[int]]:
             room -= sizes[chosen[-1]]
         fitting = bisect.bisect_right(left, room, key=sizes.__getitem__)
         places = range(fitting - 1, -1, -(fitting // _MOST_TRIED + 1))
-        for at in _best_subset([sizes[left[place]] for place in places], room):
+        for at in _best_subset([sizes[left[place]] for place in places], room, capacity // _NEAR_ENOUGH):
             chosen.append(left.pop(places[at]))
         bins.append(chosen)
     return bins
 
 
-def _best_subset(sizes: list[int], room: int) -> list[int]:
-    """The indices, ascending, of the subset whose sum is nearest to `room`. Earlier items are preferred."""
+def _best_subset(sizes: list[int], room: int, slack: int) -> list[int]:
+    """The indices, ascending, of the fullest subset of the first items that come within `slack` of `room`."""
     sums, mask = [1], (2 << room) - 1  # bit n of each says that the items so far can add up to n
     for size in sizes:
         sums.append((sums[-1] | sums[-1] << size) & mask)
-        if sums[-1] >> room:
+        if sums[-1] >> max(room - slack, 1):
             break
     total, chosen = sums[-1].bit_length() - 1, []
     for at in range(len(sums) - 2, -1, -1):
