@@ -3,6 +3,8 @@
 import base64
 import random
 import socket
+import socketserver
+import threading
 import time
 from pathlib import Path
 
@@ -83,13 +85,28 @@ def test_the_proxy_is_chosen_for_each_host(serve, monkeypatch):
     )
 
 
+@pytest.fixture
+def ftp_address():
+    """Of a server that turns everyone away. A client would wait long for an HTTP server to greet it."""
+
+    class Refusing(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.wfile.write(b"530 No.\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
+
+
 @pytest.mark.parametrize(
     "password", ["CANARY", "p@CANARY", "CANARY/x", "x?CANARY", "1#CANARY", "1/CANARY", "p@x/CANARY"]
 )
 @pytest.mark.parametrize("scheme", ["http", "s3", "ftp"])
-def test_a_password_is_never_shown(serve, scheme, password):
+def test_a_password_is_never_shown(serve, ftp_address, scheme, password):
     endpoint = serve(lambda request: request.reply(404))
-    url = f"{scheme}://me:{password}@{endpoint.removeprefix('http://')}/a.tar"
+    address = ftp_address if scheme == "ftp" else endpoint.removeprefix("http://")
+    url = f"{scheme}://me:{password}@{address}/a.tar"
     assert "CANARY" not in public_url(url) + redact(f"No {url!r} here.") + str(shardscope.NotFoundError(url))
     for given in (url, Path(url)):
         with pytest.raises(shardscope.ShardscopeError) as caught:
