@@ -194,6 +194,12 @@ TRAINER_WAITING = Metric(
     "gauge",
     "How long the trainer has been waiting for the batch it wants now; 0 while it does anything else.",
 )
+DEVICE_IDLE = Metric(
+    "shardscope_device_idle_seconds_total",
+    "counter",
+    "Time that the GPU stood idle for want of a batch; 0 in a job that uses none. Where it rises, every "
+    "total of waiting and lost time is this figure, and waiting that the GPU hid counts as the step's.",
+)
 WAIT_CAUSES = Metric(
     "shardscope_trainer_wait_cause_seconds_total",
     "counter",
