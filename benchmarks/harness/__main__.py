@@ -92,7 +92,7 @@ def main():
     docs = folder if arguments.quick else REPOSITORY / "docs"
     (docs / "images").mkdir(parents=True, exist_ok=True)
     (docs / "images/performance.svg").write_text(chart.svg(SCENARIOS, results))
-    report.publish(docs / "performance.md", report.markdown(SCENARIOS, results, "images/performance.svg"))
+    report.publish(docs / "benchmarks.md", report.markdown(SCENARIOS, results, "images/performance.svg"))
     for scenario in chosen:
         for target in scenario.targets:
             word, figure = targets.verdict(target, results.of(scenario))
@@ -100,7 +100,7 @@ def main():
         if arguments.before:
             compared = targets.speed("", 1, [BEFORE], scenario.entrants[0].label)
             print(f"{'':17} {scenario.name}: {targets.verdict(compared, results.of(scenario))[1]}")
-    print(f"Wrote {docs / 'performance.md'}. Each run's output is in {folder / 'logs'}.")
+    print(f"Wrote {docs / 'benchmarks.md'}. Each run's output is in {folder / 'logs'}.")
     ours = [(scenario, row) for scenario in chosen for row in scenario.entrants if row.loader == "shardscope"]
     return int(any(results.of(scenario).failure(row.label) for scenario, row in ours))
 

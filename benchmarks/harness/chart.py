@@ -2,7 +2,7 @@
 
 from html import escape
 
-from benchmarks.harness.model import PEERS
+from benchmarks.harness.model import ALL_PEERS
 
 _WIDTH, _LABELS, _BARS, _ROW = 880, 250, 500, 22
 _OURS, _PEER, _BOUND = "#1f6feb", "#8c959f", "#d0d7de"
@@ -14,7 +14,7 @@ def svg(scenarios, results):
     for scenario in scenarios:
         runs = results.of(scenario)
         entrants = [entrant for entrant in scenario.entrants if runs.of(entrant.label)]
-        if not any(entrant.loader in PEERS for entrant in entrants):
+        if not any(entrant.loader in ALL_PEERS for entrant in entrants):
             continue
         y += _ROW
         shapes.append(_text(16, y, scenario.title, 'font-weight="bold"'))
@@ -41,7 +41,7 @@ def svg(scenarios, results):
 
 
 def _bar(entrant, runs, scale, y):
-    colour = _OURS if entrant.loader == "shardscope" else _PEER if entrant.loader in PEERS else _BOUND
+    colour = _OURS if entrant.loader == "shardscope" else _PEER if entrant.loader in ALL_PEERS else _BOUND
     median, speeds = runs.median(entrant.label), runs.values(entrant.label)
     low, high = _LABELS + min(speeds) * scale, _LABELS + max(speeds) * scale
     return [

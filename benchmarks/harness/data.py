@@ -17,27 +17,32 @@ from shardscope.testing import FaultStore, tar_bytes
 CHUNK_BYTES = 64 * 2**20  # what litdata and mosaicml-streaming both advise
 
 
-def prefix(corpus, layout):
-    return f"{corpus.name}-{corpus.shards}x{corpus.samples_per_shard}/{layout}/"
+def prefix(corpus, layout, copies=1):
+    return f"{corpus.name}-{corpus.shards}x{corpus.samples_per_shard}/{layout}-{copies}/"
 
 
-def prepare(root, corpus, layout):
+def prepare(root, corpus, layout, copies=1):
     """Make the files unless they are there, and read them, so that the store serves them from memory."""
-    folder = root / "bucket" / prefix(corpus, layout)
-    if layout in ("indexed", "tenfold"):
-        prepare(root, corpus, "tar")
-    if layout == "litdata-tenfold":
-        prepare(root, corpus, "litdata")
+    folder = root / "bucket" / prefix(corpus, layout, copies)
+    written = "tar" if layout in _INDEXERS else layout
+    original = root / "bucket" / prefix(corpus, written)
+    if folder != original:
+        prepare(root, corpus, written)
     made = folder.with_suffix(".made")
     if not made.exists():
-        print(f"Making {prefix(corpus, layout)}", flush=True)
+        print(f"Making {prefix(corpus, layout, copies)}", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # writers import torch
-            apart.submit(_WRITERS[layout], corpus, folder).result()
+            if folder == original:
+                apart.submit(_WRITERS[layout], corpus, folder).result()
+            else:
+                _link(original, folder, copies)
+            if layout in _INDEXERS:
+                apart.submit(_INDEXERS[layout], folder).result()
         os.sync()  # or the disk would be busy during the first runs
         made.touch()
-    if layout not in ("indexed", "tenfold", "litdata-tenfold"):
+    if folder == original:
         for path in folder.iterdir():
             path.read_bytes()
 
@@ -88,20 +93,6 @@ def _write_tars(corpus, folder):
         )
 
 
-def _link_tars(corpus, folder, copies=10):
-    for copy, path in itertools.product(range(copies), folder.with_name("tar").iterdir()):
-        os.link(path, folder / f"{copy}-{path.name}")
-
-
-def _write_indexed(corpus, folder):
-    import shardscope
-
-    _link_tars(corpus, folder, copies=1)
-    with FaultStore(root=folder.parents[2]) as store:
-        os.environ.update(store.env())
-        shardscope.index(f"s3://bucket/{prefix(corpus, 'indexed')}")
-
-
 def _write_mds(corpus, folder):
     columns = {"bin": "bytes", "cls": "int"}
     with peers.import_mosaic().MDSWriter(out=str(folder), columns=columns, size_limit=CHUNK_BYTES) as writer:
@@ -122,20 +113,59 @@ def _write_litdata(corpus, folder):
     writer.merge()
 
 
-def _link_chunks(corpus, folder):
-    once = folder.with_name("litdata")
-    index, chunks = json.loads((once / "index.json").read_text()), []
-    for number, chunk in enumerate(index["chunks"] * 10):
-        chunks.append(chunk | {"filename": f"chunk-0-{number}.bin"})
-        os.link(once / chunk["filename"], folder / chunks[-1]["filename"])
-    (folder / "index.json").write_text(json.dumps(index | {"chunks": chunks}))
+def _link(original, folder, copies):
+    """Gives each file several names, and lists them all in the format's index, if it has one."""
+    if not (original / "index.json").exists():
+        for copy, path in itertools.product(range(copies), original.iterdir()):
+            os.link(path, folder / f"{copy}-{path.name}")
+        return
+
+    def linked(name, new_name):
+        os.link(original / name, folder / new_name)
+        return new_name
+
+    index = json.loads((original / "index.json").read_text())
+    if "chunks" in index:  # litdata's
+        index["chunks"] = [
+            chunk | {"filename": linked(chunk["filename"], f"chunk-0-{number}.bin")}
+            for number, chunk in enumerate(index["chunks"] * copies)
+        ]
+    else:
+        index["shards"] = [
+            shard | {"raw_data": raw | {"basename": linked(raw["basename"], f"shard.{number:05}.mds")}}
+            for number, shard in enumerate(index["shards"] * copies)
+            for raw in [shard["raw_data"]]
+        ]
+    (folder / "index.json").write_text(json.dumps(index))
 
 
-_WRITERS = {
-    "tar": _write_tars,
-    "tenfold": _link_tars,
-    "indexed": _write_indexed,
-    "mds": _write_mds,
-    "litdata": _write_litdata,
-    "litdata-tenfold": _link_chunks,
-}
+def _index(folder):
+    import shardscope
+
+    with FaultStore(root=folder.parents[2]) as store:
+        os.environ.update(store.env())
+        shardscope.index(f"s3://{folder.relative_to(folder.parents[2])}/")
+
+
+def _index_for_energon(folder):
+    """What `energon prepare` does, for samples that the task encoder gets as they are stored."""
+    peers.make_importable()
+    from megatron.energon import BaseWebdatasetFactory
+
+    # It refuses keys that come twice, so one copy is prepared, and the others get its index.
+    names = sorted(path.name for path in folder.iterdir())
+    first_copy = [name for name in names if name.startswith("0-")]
+    BaseWebdatasetFactory.prepare_dataset(folder, first_copy, split_parts_ratio=[("train", 1)], workers=2)
+    counts = json.loads((folder / ".nv-meta/.info.json").read_text())["shard_counts"]
+    for name in set(names) - set(first_copy):
+        os.link(folder / f"0{name[1:]}.idx", folder / f"{name}.idx")
+    for name, content in {
+        ".info.json": {"shard_counts": {name: counts[f"0{name[1:]}"] for name in names}},
+        "split.yaml": {"split_parts": {"train": names}, "exclude": []},
+        "dataset.yaml": {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"},
+    }.items():
+        (folder / ".nv-meta" / name).write_text(json.dumps(content))
+
+
+_WRITERS = {"tar": _write_tars, "mds": _write_mds, "litdata": _write_litdata}
+_INDEXERS = {"indexed": _index, "energon": _index_for_energon}  # layouts that are tars and an index

@@ -5,7 +5,9 @@ A function here does its imports, which are not timed, and returns `build(job, w
 
 import http.client
 import importlib.util
+import json
 import multiprocessing
+import os
 import pkgutil
 import tarfile
 import threading
@@ -174,6 +176,65 @@ def _boto3_and_tarfile():
     return build
 
 
+def _energon():
+    importlib.import_module("multistorageclient.providers.s3")
+    from megatron import energon
+
+    def build(job, work):
+        class Encoder(energon.TaskEncoder):
+            decoder = None
+            cookers = (energon.Cooker(energon.stateless(lambda sample: sample)),)
+
+            @energon.stateless
+            def encode_sample(self, sample):
+                return work(sample["bin"])
+
+            @energon.stateless
+            def batch(self, samples):
+                return collate_for(work)(samples)
+
+        # Without its client's disk cache, each tar header and each member would be a request.
+        store = {"type": "s3", "options": {"base_path": "bucket", "endpoint_url": job.endpoint}}
+        settings = {
+            "profiles": {"store": {"storage_provider": store, "caching_enabled": True}},
+            "cache": {"location": str(job.scratch / "cache"), "size": "50G", "check_source_version": False},
+        }
+        (job.scratch / "msc.json").write_text(json.dumps(settings))
+        os.environ["MSC_CONFIG"] = str(job.scratch / "msc.json")
+        dataset = energon.get_val_dataset(  # one pass in stored order, as the others make
+            job.url.replace("s3://bucket", "msc://store"),
+            split_part="train",
+            worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=WORKERS),
+            batch_size=BATCH_SIZE,
+            task_encoder=Encoder(),
+        )
+        return energon.get_loader(dataset)
+
+    return build
+
+
+def _datasets():
+    import datasets
+
+    for name in ("datasets.packaged_modules.webdataset.webdataset", "fsspec.implementations.http"):
+        importlib.import_module(name)
+
+    def build(job, work):
+        urls = [f"{job.endpoint}/bucket/{key}" for key in _keys(job)]
+        dataset = datasets.load_dataset(
+            "webdataset", data_files=urls, split="train", streaming=True, cache_dir=str(job.scratch)
+        )
+        collate = collate_for(work)
+        return torch.utils.data.DataLoader(
+            dataset,
+            batch_size=BATCH_SIZE,
+            num_workers=WORKERS,
+            collate_fn=lambda samples: collate([work(sample["bin"]) for sample in samples]),
+        )
+
+    return build
+
+
 def _memory():
     def build(job, work):
         payloads = data.payloads_in_memory(job.folder)
@@ -229,6 +290,8 @@ LOADERS = {
     "webdataset": _webdataset,
     "s3torchconnector": _s3torchconnector,
     "boto3+tarfile": _boto3_and_tarfile,
+    "megatron-energon": _energon,
+    "datasets": _datasets,
     "memory": _memory,
     "ceiling": _ceiling,
 }

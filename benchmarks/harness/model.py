@@ -11,10 +11,11 @@ REPOSITORY = Path(__file__).parents[2]
 WORK = REPOSITORY / "benchmarks/.work"
 WORKERS = 2
 BATCH_SIZE = 64
-TIME_LIMIT = 120  # seconds for a run
+TIME_LIMIT = 240  # seconds for a run
 PATIENCE = 15  # seconds for a batch
 PEERS = ("litdata", "mosaicml-streaming", "webdataset", "s3torchconnector", "boto3+tarfile")
 TAR_READERS = PEERS[2:]
+ALL_PEERS = (*PEERS, "megatron-energon", "datasets")  # the last two run only in the whole jobs
 BEFORE = (
     "shardscope before"  # the loader and label of an earlier revision, whose source is put in this folder
 )
@@ -43,7 +44,8 @@ class Entrant:
     label: str
     loader: str
     corpus: str
-    layout: str = "tar"  # or "indexed" (tar with a manifest), "mds", "litdata", "tenfold", "litdata-tenfold"
+    layout: str = "tar"  # or "indexed" (tar with a manifest), "energon", "mds", "litdata"
+    copies: int = 1  # of each file, as links, for a longer run
     faults: Faults = field(default_factory=Faults)
     tls: bool = False
     local: bool = False
@@ -52,10 +54,6 @@ class Entrant:
     warm_cache: bool = False
     paced_by: str | None = None  # the trainer takes batches at half the speed of the row with this label
     most_runs: int | None = None
-
-    @property
-    def copies(self):
-        return 10 if self.layout.endswith("tenfold") else 1
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import peers, targets
-from benchmarks.harness.model import BATCH_SIZE, PEERS, WORKERS
+from benchmarks.harness.model import ALL_PEERS, BATCH_SIZE, WORKERS
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 _COLUMNS = {
+    "seconds": ("seconds", lambda seconds: f"{seconds:.1f}"),
     "first batch": ("first_batch", lambda seconds: f"{seconds:.2f} s"),
+    "samples/s after it": ("samples_per_second_after_first_batch", lambda speed: f"{speed:,.0f}"),
     "longest later wait": ("longest_later_wait", lambda seconds: f"{seconds:.2f} s"),
     "CPU s/GB": ("cpu_per_gb", lambda seconds: f"{seconds:.2f}"),
     "peak memory": ("peak_memory", lambda size: f"{size / 1e6:,.0f} MB"),
@@ -31,19 +33,19 @@ def markdown(scenarios, results, chart_link):
     parts = [
         _machine(),
         f"![Samples a second for each loader]({chart_link})",
-        "### Targets",
+        "## Targets",
         _table(["scenario", "target", "measured", "outcome"], verdicts),
     ]
     for scenario in scenarios:
         runs = results.of(scenario)
         if rows := [_row(entrant, runs) for entrant in scenario.entrants if runs.of(entrant.label)]:
-            parts += [f"### {scenario.title}", _table(["", "samples/s", "range", "runs", *_COLUMNS], rows)]
+            parts += [f"## {scenario.title}", _table(["", "samples/s", "range", "runs", *_COLUMNS], rows)]
     return "\n\n".join(parts) + "\n"
 
 
 def publish(page, tables):
     """Put the tables between the page's markers, or after its text if it has none."""
-    text = page.read_text() if page.exists() else "# Performance\n"
+    text = page.read_text() if page.exists() else "# Benchmarks\n"
     before, _, rest = text.partition(BEGIN)
     after = rest.partition(END)[2] or "\n"
     page.write_text(f"{before.rstrip()}\n\n{BEGIN}\n{tables}{END}{after}")
@@ -56,7 +58,7 @@ def _row(entrant, runs):
     speeds = runs.values(label)
     cells = [show(runs.median(label, figure)) for figure, show in _COLUMNS.values()]
     if entrant.loader == "ceiling":  # it makes no batches
-        cells[:2] = "", ""
+        cells[1:4] = "", "", ""
     spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}" if len(speeds) > 1 else ""
     return [label, f"{runs.median(label):,.0f}", spread, count, *cells]
 
@@ -69,8 +71,8 @@ def _machine():
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     installed = importlib.metadata.distributions(path=[str(peers.FOLDER)])
-    versions = {found.name: found.version for found in installed if found.name in PEERS}
-    versions |= {name: importlib.metadata.version(name) for name in ("boto3", "torch")}
+    versions = {found.name: found.version for found in installed if found.name in ALL_PEERS}
+    versions |= {name: importlib.metadata.version(name) for name in ("boto3", "datasets", "torch")}
     processor = model[1] if model else platform.machine()
     memory = psutil.virtual_memory().total / 2**30
     return (

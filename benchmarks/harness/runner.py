@@ -11,7 +11,7 @@ from pathlib import Path
 import trustme
 
 from benchmarks.harness import data
-from benchmarks.harness.model import BATCH_SIZE, PEERS, Job, NotMeasured, RunFailed, Runs
+from benchmarks.harness.model import ALL_PEERS, BATCH_SIZE, Job, NotMeasured, RunFailed, Runs
 from benchmarks.harness.template import Template
 from shardscope.testing import FaultStore
 
@@ -25,6 +25,7 @@ def isolate_environment():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
+        HF_UPDATE_DOWNLOAD_COUNTS="0",  # or `datasets` would report each load to its makers
         LITDATA_DISABLE_VERSION_CHECK="1",
         OMP_NUM_THREADS="1",
         SHARDSCOPE_TELEMETRY="0",  # or every process that forks would start a receiver; our own runs undo it
@@ -80,15 +81,15 @@ class Runner(contextlib.ExitStack):
         self._certificate = trusted_certificate(self._scratch)
 
     def prepare(self, scenario):
-        for corpus, layout in sorted({(entrant.corpus, entrant.layout) for entrant in scenario.entrants}):
-            data.prepare(self._root, self._corpora[corpus], layout)
+        for corpus, *files in sorted({(row.corpus, row.layout, row.copies) for row in scenario.entrants}):
+            data.prepare(self._root, self._corpora[corpus], *files)
 
     def run(self, scenario, runs, peer_runs):
         for turn in range(runs):
             # Every other turn goes backwards, so that no loader always follows the same one.
             for entrant in scenario.entrants[:: -1 if turn % 2 else 1]:
                 so_far = self._results.of(scenario)
-                trailing = entrant.loader in PEERS and entrant.label != so_far.fastest(PEERS)
+                trailing = entrant.loader in ALL_PEERS and entrant.label != so_far.fastest(ALL_PEERS)
                 done = len(so_far.of(entrant.label))
                 if done > turn or done == entrant.most_runs or (trailing and done >= peer_runs):
                     continue
@@ -103,7 +104,7 @@ class Runner(contextlib.ExitStack):
 
     def _measure(self, scenario, entrant, seed):
         corpus = self._corpora[entrant.corpus]
-        prefix = data.prefix(corpus, entrant.layout)
+        prefix = data.prefix(corpus, entrant.layout, entrant.copies)
         step_seconds = 0.0
         if entrant.paced_by:
             try:

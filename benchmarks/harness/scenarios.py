@@ -6,7 +6,7 @@ A scenario holds its own baseline, so that every ratio is between runs that took
 from dataclasses import replace
 
 from benchmarks.harness import targets
-from benchmarks.harness.model import PEERS, TAR_READERS, Corpus, Entrant, Scenario
+from benchmarks.harness.model import ALL_PEERS, PEERS, TAR_READERS, Corpus, Entrant, Scenario
 from shardscope.testing import STORM, Faults
 
 FULL = {
@@ -26,19 +26,21 @@ TLS = replace(LARGE, tls=True)
 CALM = replace(LARGE, label="shardscope in calm")
 STORMY = replace(LARGE, faults=STORM)
 PACED = replace(STORMY, paced_by=CALM.label)
-PACED_FOR_LONGER = replace(PACED, label="shardscope on ten times the data", layout="tenfold")
+PACED_FOR_LONGER = replace(PACED, label="shardscope on ten times the data", copies=10)
 BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
-IMAGES = replace(JPEG, work="augment")
-PAYLOAD = replace(LARGE, work="carry")
-REDUCED = replace(LARGE, label="shardscope with payloads reduced")
+# Whole jobs: the trainer receives the data, and the fastest loader needs over 10 s.
+IMAGES = replace(JPEG, work="augment", copies=3)
+PAYLOAD = replace(LARGE, work="carry", copies=6)
+REDUCED = replace(PAYLOAD, work="measure", label="shardscope with payloads reduced")
 
 _OWN_FORMAT = {"litdata": "litdata", "mosaicml-streaming": "mds"}
 
 
 def rivals(ours, loaders=PEERS, **changes):
+    layouts = _OWN_FORMAT | {"megatron-energon": "energon"}
     return [
-        replace(ours, label=loader, loader=loader, layout=_OWN_FORMAT.get(loader, "tar"), **changes)
+        replace(ours, label=loader, loader=loader, layout=layouts.get(loader, "tar"), **changes)
         for loader in loaders
     ]
 
@@ -57,15 +59,36 @@ def with_each_decoder(ours):
     """The peers with the decoding that they document, and then with ours."""
     own = [
         replace(row, work="augment_with_tensors" if row.loader == "litdata" else "augment_with_pillow")
-        for row in rivals(ours)
+        for row in rivals(ours, ALL_PEERS)
     ]
-    return [*own, *(replace(row, label=f"{row.label} with our decoder") for row in rivals(ours))]
+    return [*own, *(replace(row, label=f"{row.label} with our decoder") for row in rivals(ours, ALL_PEERS))]
 
 
 _large_rows, _large_goals = on_their_formats(LARGE)
 _small_rows, _small_goals = on_their_formats(SMALL)
 
 SCENARIOS = [
+    Scenario(
+        "images",
+        "JPEGs to random resized crops",
+        [
+            IMAGES,
+            replace(IMAGES, label="shardscope with Pillow", work="augment_with_pillow"),
+            *with_each_decoder(IMAGES),
+        ],
+        [targets.speed("at least 1.6 times the fastest peer with its own decoding", 1.6, ALL_PEERS)],
+    ),
+    Scenario(
+        "payload",
+        "110 KB samples whose bytes travel to the trainer",
+        [PAYLOAD, REDUCED, *rivals(PAYLOAD, ALL_PEERS)],
+        [
+            targets.speed("ahead of every peer", 1, ALL_PEERS),
+            targets.speed(
+                "at least 60% of the rate with payloads reduced in the worker", 0.6, [REDUCED.label]
+            ),
+        ],
+    ),
     Scenario(
         "large",
         "110 KB samples, 30 ms latency, 90 MB/s a connection",
@@ -98,9 +121,9 @@ SCENARIOS = [
         "small-long",
         "1 KB samples for ten times as long",
         [
-            replace(SMALL, layout="tenfold"),
-            replace(SMALL, label="shardscope on litdata", layout="litdata-tenfold"),
-            replace(SMALL, label="litdata", loader="litdata", layout="litdata-tenfold"),
+            replace(SMALL, copies=10),
+            replace(SMALL, label="shardscope on litdata", layout="litdata", copies=10),
+            replace(SMALL, label="litdata", loader="litdata", layout="litdata", copies=10),
         ],
         [
             targets.speed(
@@ -154,16 +177,6 @@ SCENARIOS = [
         ],
     ),
     Scenario(
-        "images",
-        "JPEGs to random resized crops",
-        [
-            IMAGES,
-            replace(IMAGES, label="shardscope with Pillow", work="augment_with_pillow"),
-            *with_each_decoder(IMAGES),
-        ],
-        [targets.speed("at least 1.6 times the fastest peer with its own decoding", 1.6, PEERS)],
-    ),
-    Scenario(
         "shuffled",
         "Shuffled, with a manifest and hash checks",
         [replace(LARGE, layout="indexed", shuffle=True), replace(LARGE, label="shardscope in order")],
@@ -173,21 +186,15 @@ SCENARIOS = [
         "tenfold",
         "Ten times the data",
         [
-            replace(LARGE, layout="tenfold"),
+            replace(LARGE, copies=10),
             replace(LARGE, label="shardscope on a tenth"),
-            replace(LARGE, label="ceiling", loader="ceiling", layout="tenfold"),
+            replace(LARGE, label="ceiling", loader="ceiling", copies=10),
         ],
         [
             targets.same("the same rate, within 10%", "samples_per_second", 0.1, "shardscope on a tenth"),
             targets.same("the same peak memory, within 10%", "peak_memory", 0.1, "shardscope on a tenth"),
             targets.speed("at least 80% of the ceiling", 0.8, ["ceiling"]),
         ],
-    ),
-    Scenario(
-        "payload",
-        "110 KB samples whose bytes travel to the trainer",
-        [PAYLOAD, REDUCED, *rivals(PAYLOAD, ["litdata", "s3torchconnector"])],
-        [targets.speed("at least 60% of the rate with payloads reduced in the worker", 0.6, [REDUCED.label])],
     ),
     Scenario(
         "cache",
