@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from shardscope.pipeline.context import Item
+from shardscope.pipeline.cursors import BlockCursor
 from shardscope.pipeline.stages.base import Chunks
 from shardscope.plan.state_format import expect, in_range
 from shardscope_telemetry.emit import events
@@ -38,14 +39,6 @@ class Inputs(Stream, Protocol):
 class Cut(NamedTuple):
     size: int  # inputs in a block
     run: int  # that are taken at a time
-
-
-class BlockCursor(NamedTuple):
-    start: Any = None  # the inputs' cursor
-    delivered: int = 0
-    drawn: int = 0  # the inputs that the stages had taken by then
-    size: int = 0  # with `run`, how this block was cut; 0 if it has not been opened
-    run: int = 0
 
 
 # From a block's chunks, a number that names it, and whether it turns out to be full, to its outputs.

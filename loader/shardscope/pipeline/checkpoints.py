@@ -9,7 +9,7 @@ import numpy as np
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline import layouts, revisions, reweighting
-from shardscope.pipeline.blocks import BlockCursor
+from shardscope.pipeline.cursors import LapCursor, PartitionCursor, block_cursor, lap_cursor, partition_cursor
 from shardscope.pipeline.dataset import Dataset
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import context_for
@@ -123,9 +123,9 @@ def _check_counts(pipeline: Pipeline, state: PassState) -> None:
         return
     expect(state.cursors.keys() <= set(map(str, range(state.layout.workers))))
     if pipeline.in_blocks:
-        given = sum(cursor[0] for cursor in state.cursors.values())
+        given = sum(partition_cursor(cursor).batches for cursor in state.cursors.values())
     else:
-        given = sum(-(-cursor[1] // state.layout.batch_size) for cursor in state.cursors.values())
+        given = sum(-(-samples // state.layout.batch_size) for _, samples, *_ in state.cursors.values())
         expect(not state.history)
     # With fixed partitions, cursors outlive a change of layout.
     expect(given >= state.batches if pipeline.partitions else given == state.batches, PARTS_LOST)
@@ -183,7 +183,8 @@ def _expect_same_batches(was: Layout, now: Layout) -> None:
 
 
 def _finished(first: PassState, ahead: PassState) -> PassState:
-    cursors = {str(partition): [0, [1, None, 0]] for partition in range(first.layout.workers)}
+    at_the_end = PartitionCursor(0, LapCursor(lap=1, block=None, to_pass=0))
+    cursors = {str(partition): at_the_end for partition in range(first.layout.workers)}
     return dataclasses.replace(first, rank=ahead.rank, batches=1, cursors=cursors)
 
 
@@ -208,8 +209,9 @@ def _dealt_again(pipeline: Pipeline, states: tuple[PassState, ...], moved: PassS
     for number, size in enumerate(sizes):
         rank, partition = divmod(number, first.layout.workers)
         inherited = carried_by(first, rank, partition)
-        lap, at, _ = states[rank].cursors.get(str(partition), (0, (-len(inherited), None, 0)))[1]
-        block = BlockCursor(*at or (0,))
+        laps = partition_cursor(states[rank].cursors.get(str(partition))).laps
+        lap, at, _ = lap_cursor(laps, first_lap=-len(inherited))
+        block = block_cursor(at or (0,))
         if lap < 0:
             carried += [inherited[lap]._replace(delivered=block.delivered) if at else inherited[lap]]
             carried += inherited[lap:][1:]

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Protocol
 
 from shardscope.errors import CorruptDataError
 from shardscope.pipeline import layouts, seeding
-from shardscope.pipeline.blocks import BlockCursor, Blocks, Cut, Stream
+from shardscope.pipeline.blocks import Blocks, Cut, Stream
 from shardscope.pipeline.calls import Skipped
 from shardscope.pipeline.context import Context, Item
+from shardscope.pipeline.cursors import BlockCursor, PartitionCursor, partition_cursor
 from shardscope.pipeline.definition import Pipeline, Share
 from shardscope.pipeline.readers import IndexedReader, Reader, ScanReader, plan_of, scan_orders
 from shardscope.pipeline.samples import SampleMaker
@@ -187,7 +188,7 @@ class _Scanned(_CountKeeping):
     @property
     def cursor(self) -> Any:
         at = self._stream.cursor
-        (position, places), delivered = at[:2] if isinstance(at, BlockCursor) else (at, 0)
+        (position, places), delivered = (at.start, at.delivered) if isinstance(at, BlockCursor) else (at, 0)
         return position, self._given, places, *(delivered,) * bool(delivered)
 
     def take(self, count: int) -> Taken | None:
@@ -222,7 +223,7 @@ def _batches_by_size(pipeline: Pipeline, share: Share, batches: int) -> int:
 
 
 class _InBlocks:
-    """The outputs of stages or of a mix of streams. Its cursor is the batches taken, and that of its laps."""
+    """The outputs of stages or of a mix of streams."""
 
     def __init__(
         self,
@@ -233,14 +234,14 @@ class _InBlocks:
         endless: bool,
         carried: tuple[OpenBlock, ...],
     ) -> None:
-        number, at = cursor or (0, None)
-        self._number = in_range(number)
-        self._laps = Laps(pipeline, share, at, context, endless, carried)
+        at = partition_cursor(cursor)
+        self._batches = in_range(at.batches)
+        self._laps = Laps(pipeline, share, at.laps, context, endless, carried)
         self._scope = scope_of(pipeline, share) ^ _BATCH_DRAWS if context.seeding else None
 
     @property
-    def cursor(self) -> Any:
-        return self._number, self._laps.cursor
+    def cursor(self) -> PartitionCursor:
+        return PartitionCursor(self._batches, self._laps.cursor)
 
     @property
     def share_read(self) -> float:
@@ -252,8 +253,8 @@ class _InBlocks:
         if not items:
             return None
         if self._scope is not None:
-            seeding.seed(self._scope, self._number)
-        self._number += 1
+            seeding.seed(self._scope, self._batches)
+        self._batches += 1
         return Taken(items, 0, self._laps.repeats - repeats)
 
     def close(self) -> None:

@@ -5,7 +5,16 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline import layouts
-from shardscope.pipeline.blocks import BlockCursor
+from shardscope.pipeline.cursors import (
+    BlockCursor,
+    EarlierWeights,
+    EndlessMixCursor,
+    PartitionCursor,
+    block_cursor,
+    endless_mix_cursor,
+    lap_cursor,
+    partition_cursor,
+)
 from shardscope.pipeline.definition import Pipeline, Share
 from shardscope.pipeline.streams import endless_blend
 from shardscope.plan.state import PassState
@@ -61,21 +70,20 @@ def adapted(pipeline: Pipeline, saved: Checkpoint) -> Checkpoint:
 
 def _cut_short(pipeline: Pipeline, share: Share, cursor: Any, weights: dict[str, float]) -> Any:
     """The open block was mixed by the earlier weights, so it ends where its stages had got to."""
-    number, (lap, at, to_pass) = cursor
-    block = BlockCursor(*at or ())
+    at = partition_cursor(cursor)
+    laps = lap_cursor(at.laps)
+    block = block_cursor(laps.block)
     if not block.delivered:
         return cursor
-    position, cursors, earlier = block.start
-    weights = earlier[0] if earlier else weights
+    position, cursors, earlier = endless_mix_cursor(block.start)
+    weights = earlier.weights if earlier else weights
     one_for_one = all(stage.keeps_count for stage in pipeline.stages) and not any(
         each.skip for each in pipeline.inputs
     )
     names = {part.name for part in pipeline.parts}
     if not one_for_one and all(name in names for name, weight in weights.items() if weight):
-        replayed = block._replace(
-            start=(position, cursors, (weights, position + block.drawn)), size=block.drawn
-        )
-        return number, (lap, replayed, to_pass)
+        start = EndlessMixCursor(position, cursors, EarlierWeights(weights, position + block.drawn))
+        return PartitionCursor(at.batches, laps._replace(block=block._replace(start=start, size=block.drawn)))
     if not one_for_one:
         events.note(
             "warning",
@@ -83,8 +91,8 @@ def _cut_short(pipeline: Pipeline, share: Share, cursor: Any, weights: dict[str,
             "Resume once with its weight at 0 to lose none.",
             dataset=pipeline.name,
         )
-    end, cursors = position + (block.delivered if one_for_one else block.drawn), dict(cursors)
+    end = position + (block.delivered if one_for_one else block.drawn)
     for name, count in endless_blend(pipeline, share, weights).counts(position, end).items():
-        own_lap, own, passed = cursors.get(name) or (0, None, 0)
-        cursors[name] = own_lap, own, passed + count
-    return number, (lap, BlockCursor((end, cursors, None)), to_pass)
+        own = lap_cursor(cursors.get(name))
+        cursors[name] = own._replace(to_pass=own.to_pass + count)
+    return PartitionCursor(at.batches, laps._replace(block=BlockCursor(EndlessMixCursor(end, cursors, None))))

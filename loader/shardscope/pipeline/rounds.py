@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
+from shardscope.pipeline.cursors import partition_cursor
 from shardscope.pipeline.deliveries import Delivery
 from shardscope.plan.state import PassState
 from shardscope_telemetry import catalogue
@@ -41,7 +42,9 @@ class Rounds:
         self._size = state.layout.ranks * state.layout.workers
         self._has_carried = bool(state.carried)
         self._pads = state.layout.uneven == "pad"
-        self._ready = [state.cursors.get(str(at), (0,))[0] for at in range(state.layout.workers)]
+        self._ready = [
+            partition_cursor(state.cursors.get(str(at))).batches for at in range(state.layout.workers)
+        ]
         self._with_news = 0  # rounds in which some partition has more than repeats
         self._dry: int | None = None  # the first round that some partition cannot fill
         self._agreed = self._voted = -(-dealt // self._size)  # a round that has begun was agreed on
@@ -54,9 +57,10 @@ class Rounds:
                 made = self._ready[delivery.partition]
                 self._dry = made if self._dry is None else min(self._dry, made)
             else:
-                self._ready[delivery.partition] = max(self._ready[delivery.partition], delivery.cursor[0])
+                made = delivery.cursor.batches
+                self._ready[delivery.partition] = max(self._ready[delivery.partition], made)
                 if delivery.repeats < delivery.samples:
-                    self._with_news = max(self._with_news, delivery.cursor[0])
+                    self._with_news = max(self._with_news, made)
             while self._voted < min(self._ready) or self._voted == self._dry:
                 if self._ballot:
                     self._ballot.cast(self._voted, self._own_vote(self._voted))
@@ -102,7 +106,7 @@ def count_dropped(
             break
     for each in latest.values():
         if each.cursor is not None and each.share_read:
-            dropped += each.cursor[0] * each.samples * (1 / each.share_read - 1)
+            dropped += each.cursor.batches * each.samples * (1 / each.share_read - 1)
     events.add(catalogue.SAMPLES_SKIPPED, round(dropped), dataset=dataset, reason="uneven")
     warn_of_share(dataset, "dropped", dropped, given + dropped, advice)
 

@@ -90,4 +90,4 @@ class SamplePass:
 
     def _has_had_its_steps(self, partition: int, cursor: Any) -> bool:
         quota, partitions = self._pipeline.batches_per_epoch, self._start.layout.workers
-        return bool(quota and self._pipeline.in_blocks and cursor[0] * partitions + partition >= quota)
+        return bool(quota and self._pipeline.in_blocks and cursor.batches * partitions + partition >= quota)

@@ -4,7 +4,16 @@ import dataclasses
 from typing import Any
 
 from shardscope.pipeline import layouts
-from shardscope.pipeline.blocks import BlockCursor
+from shardscope.pipeline.cursors import (
+    BlockCursor,
+    EndlessMixCursor,
+    LapCursor,
+    PartitionCursor,
+    block_cursor,
+    endless_mix_cursor,
+    lap_cursor,
+    partition_cursor,
+)
 from shardscope.pipeline.definition import Pipeline, Share
 from shardscope.pipeline.streams import cut_of, endless_blend, share_on_lap
 from shardscope.plan.state import PassState
@@ -35,20 +44,21 @@ def forward(pipeline: Pipeline, state: PassState, rank: int, batches: int) -> Pa
     layout, cursors = state.layout, dict(state.cursors)
     for turn, partition in enumerate(state.turns if state.rank is not None else ()):
         own = (batches - turn + layout.workers - 1) // layout.workers
-        number, at = cursors.get(str(partition), (0, None))
+        at = partition_cursor(cursors.get(str(partition)))
         share = layouts.share_of(pipeline, state, rank, partition)
-        cursors[str(partition)] = number + own, _over_laps(pipeline, share, at, own * layout.batch_size)
+        laps = _over_laps(pipeline, share, at.laps, own * layout.batch_size)
+        cursors[str(partition)] = PartitionCursor(at.batches + own, laps)
     turn = (state.next_worker + batches) % layout.workers
     return dataclasses.replace(state, batches=state.batches + batches, cursors=cursors, next_worker=turn)
 
 
-def _over_laps(pipeline: Pipeline, share: Share, cursor: Any, count: int) -> Any:
-    lap, at, to_pass = cursor or (0, None, 0)
+def _over_laps(pipeline: Pipeline, share: Share, cursor: Any, count: int) -> LapCursor:
+    lap, block, to_pass = lap_cursor(cursor)
     count += to_pass
     while count:
-        at, count = _within_lap(pipeline, share_on_lap(share, lap), BlockCursor(*at or ()), count)
-        lap += at is None
-    return lap, at, 0
+        block, count = _within_lap(pipeline, share_on_lap(share, lap), block_cursor(block), count)
+        lap += block is None
+    return LapCursor(lap, block, 0)
 
 
 def _within_lap(
@@ -63,8 +73,7 @@ def _within_lap(
         return (
             (None, count - left) if count > left else (BlockCursor((at.start or 0) + whole, count - whole), 0)
         )
-    start: Any = at.start or (0, {}, None)
-    position, cursors = start[0], dict(start[1])
+    position, cursors, _ = endless_mix_cursor(at.start)
     blend = endless_blend(
         pipeline, share, {p.name: w for p, w in zip(pipeline.parts, pipeline.weights, strict=True)}
     )
@@ -72,4 +81,4 @@ def _within_lap(
     for part in pipeline.parts:
         if own := taken.get(part.name):
             cursors[part.name] = _over_laps(part, share._replace(sharers=1), cursors.get(part.name), own)
-    return BlockCursor((position + whole, cursors, None), count - whole), 0
+    return BlockCursor(EndlessMixCursor(position + whole, cursors, None), count - whole), 0

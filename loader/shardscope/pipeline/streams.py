@@ -6,9 +6,16 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline import seeding
-from shardscope.pipeline.blocks import BlockCursor, Blocks, Cut, Inputs, Stream
+from shardscope.pipeline.blocks import Blocks, Cut, Inputs, Stream
 from shardscope.pipeline.calls import Skipped
 from shardscope.pipeline.context import Context, Item
+from shardscope.pipeline.cursors import (
+    EndlessMixCursor,
+    LapCursor,
+    block_cursor,
+    endless_mix_cursor,
+    lap_cursor,
+)
 from shardscope.pipeline.definition import Pipeline, Share
 from shardscope.pipeline.mixing import Mix
 from shardscope.pipeline.readers import IndexedReader, Reader, ScanReader, blend_of, plan_of
@@ -103,7 +110,7 @@ class Samples:
 def open_stream(
     pipeline: Pipeline, share: Share, cursor: Any, context: Context, carried: OpenBlock | None = None
 ) -> Stream:
-    at = BlockCursor(*cursor or ((carried.start, carried.delivered) if carried else ()))
+    at = block_cursor(cursor or (carried and (carried.start, carried.delivered)))
     inputs: Inputs
     maker = SampleMaker(pipeline, context, staged=True) if pipeline.flat else None
     if carried:
@@ -161,10 +168,7 @@ def _reader(
 
 
 class Laps:
-    """A partition's stream and then, if `endless`, further laps over the data.
-
-    Laps below 0 are the `carried` blocks. The cursor is the lap, its stream's cursor, and outputs to skip.
-    """
+    """The `carried` blocks, a partition's own stream and then, if `endless`, further laps over the data."""
 
     def __init__(
         self,
@@ -175,8 +179,7 @@ class Laps:
         endless: bool,
         carried: tuple[OpenBlock, ...] = (),
     ) -> None:
-        cursor = cursor or (-len(carried), None, 0)
-        lap, self._cursor, to_pass = cursor
+        lap, self._cursor, to_pass = lap_cursor(cursor, first_lap=-len(carried))
         self.lap, self._to_pass = in_range(lap, -len(carried)), in_range(to_pass)
         self.repeats = 0  # outputs given from further laps
         self._pipeline, self._share, self._context = pipeline, share, context
@@ -185,8 +188,8 @@ class Laps:
         self._stream = self._open() if self._cursor else None  # which checks the cursor
 
     @property
-    def cursor(self) -> Any:
-        return self.lap, self._stream.cursor if self._stream else self._cursor, self._to_pass
+    def cursor(self) -> LapCursor:
+        return LapCursor(self.lap, self._stream.cursor if self._stream else self._cursor, self._to_pass)
 
     @property
     def share_read(self) -> float:
@@ -274,24 +277,18 @@ def endless_blend(pipeline: Pipeline, share: Share, weights: Mapping[str, float]
 
 
 class _EndlessMix:
-    """Its cursor is its position in the blend, and the cursors of its sources by name, present or not.
-
-    A third entry, if not None, holds earlier weights and the position up to which they still apply.
-    """
-
     share_read = 0.0
 
     def __init__(self, pipeline: Pipeline, share: Share, cursor: Any, context: Context) -> None:
-        cursor = cursor or (0, {}, None)
-        position, cursors, self._earlier = cursor
-        self._cursors, self._names = dict(cursors), [part.name for part in pipeline.parts]
+        position, cursors, self._earlier = endless_mix_cursor(cursor)
+        self._cursors, self._names = cursors, [part.name for part in pipeline.parts]
         own = share._replace(sharers=1)  # a source's order depends on nothing about the others
         self._parts = [Laps(part, own, cursors.get(part.name), context, True) for part in pipeline.parts]
         self._laps = [part.lap for part in self._parts]
         self._lap_share = 1 / (share.layout.ranks * share.layout.workers)
         now = endless_blend(pipeline, share, dict(zip(self._names, pipeline.weights, strict=True)))
         until, before = (
-            (self._earlier[1], endless_blend(pipeline, share, self._earlier[0]))
+            (self._earlier.until, endless_blend(pipeline, share, self._earlier.weights))
             if self._earlier
             else (0, now)
         )
@@ -301,9 +298,9 @@ class _EndlessMix:
         )
 
     @property
-    def cursor(self) -> Any:
-        applies = self._earlier and self._mix.position < self._earlier[1]
-        return self._mix.position, dict(self._cursors), self._earlier if applies else None
+    def cursor(self) -> EndlessMixCursor:
+        applies = self._earlier and self._mix.position < self._earlier.until
+        return EndlessMixCursor(self._mix.position, dict(self._cursors), self._earlier if applies else None)
 
     @property
     def place(self) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardscope.plan.blend import Blend
 from shardscope.plan.deal import Deal, Layout
-from shardscope.plan.sequence import Laps, Ordering, Remainder, Sequence, Stretch
+from shardscope.plan.sequence import EndlessOrder, Ordering, Remainder, Sequence, Stretch
 
 
 class Segment(NamedTuple):
@@ -47,7 +47,7 @@ class EpochPlan:
         self._generation = 0
         # A source in order, of which a mix takes only part, goes on where the last epoch stopped.
         self._sequences: list[Sequence] = [
-            Laps(each, epoch, 0 if each.window_bytes or count >= each.samples else epoch * count)
+            EndlessOrder(each, epoch, 0 if each.window_bytes or count >= each.samples else epoch * count)
             for each, count in zip(orderings, counts, strict=True)
         ]
         self._blend = Blend(counts, *orderings[0].seed, epoch)

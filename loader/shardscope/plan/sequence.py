@@ -47,7 +47,7 @@ class Sequence(Protocol):
     def pieces(self, start: int, end: int) -> Iterator[Piece]: ...
 
 
-class Laps:
+class EndlessOrder:
     """A source's microshards, permuted anew each time round, for ever."""
 
     def __init__(self, ordering: Ordering, epoch: int, offset: int = 0) -> None:
