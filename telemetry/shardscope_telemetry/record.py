@@ -1,16 +1,19 @@
 """The run record on disk, and reading it back. Each rank's process has a folder of its own.
 
-totals.json         who it is, its totals, findings and settings, its progress over time, the time that
-                    its steps lost, and how it ended; replaced whole, every two seconds
+totals.json         who it is, its totals, findings and settings, its progress over time, the time that its
+                    steps lost, its troubles, its workers, and how it ended; replaced whole, every two seconds
 SIGTERM, SIGHUP     empty, unless that signal ended the process: then, the stack that it had
 spans.jsonl         healthy streams and cache lookups, one span a line
 notable.jsonl       all other spans, kept apart so that the healthy ones cannot crowd them out
-*.old.jsonl         what each of the two held when it was last full
+timings.jsonl       when each batch came and each worker was in each stage, one line a second
+*.old.jsonl         what each of the three held when it was last full
 """
 
 import contextlib
-import json
-from collections.abc import Mapping, Sequence
+import functools
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,14 +23,19 @@ from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import Setup
 from shardscope_telemetry.steps import Steps
+from shardscope_telemetry.troubles import Trouble, Troubles
+from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.messages import Attributes
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 FORMAT = "shardscope-run-record"
 TOTALS = "totals.json"
+TIMINGS = "timings"
+SAVE_SECONDS = 2.0
 SIGNALS = ("SIGTERM", "SIGHUP")
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class RecordError(Exception):
@@ -51,6 +59,36 @@ class Point(NamedTuple):
     worker_memory: float = 0
 
 
+class Sighting(NamedTuple):
+    """What a worker was doing at one moment."""
+
+    time: float
+    dataset: str
+    worker: int  # the main process is -1
+    pid: int
+    stage: str = ""  # none while it is idle or in untimed code
+    seconds: float = 0.0  # for which it had been at it
+    url: str = ""
+    sample: str = ""
+    line: str = ""  # of the user's code
+    awaited: bool = False
+    memory: int = 0
+    ready: int = 0  # its batches that wait for the trainer
+
+
+class Timings(NamedTuple):
+    """What passed since the line before. Its moments are by a clock that read `clock` at `time`."""
+
+    time: float
+    clock: float
+    batches: Sequence[tuple[str, int, float, float, float]]  # dataset, number, asked, received, done with
+    stays: Sequence[
+        tuple[str, int, str, float, float, str, str]
+    ]  # dataset, worker, stage, from, to, URL, sample
+    stages: Mapping[str, float]  # the workers' seconds so far
+    named_stages: Mapping[str, float]
+
+
 @dataclass(frozen=True)
 class RecordedSpan:
     name: str
@@ -69,7 +107,7 @@ class RecordedSpan:
 
 @dataclass(frozen=True)
 class RankRecord:
-    folder: Path
+    folder: Path | None  # None for a rank's view of itself, which has `recent_spans` instead
     run: str
     rank: int
     host: str
@@ -85,19 +123,39 @@ class RankRecord:
     findings: Sequence[Finding] = ()
     setups: Mapping[str, Setup] = field(default_factory=dict)  # by dataset
     steps: Sequence[Steps] = ()  # of each loader
+    troubles: Sequence[Trouble] = ()
+    # Nor has one of version 2 these.
+    workers: Sequence[Sighting] = ()
+    unfinished: Sequence[Sighting] = ()  # the last sight of each long wait for an object that never came
+    recent_spans: Sequence[Mapping[str, Any]] = ()
 
     def spans(self) -> list[RecordedSpan]:
-        """In order of their start. A line that a crash cut short is passed over."""
-        found = []
-        for path in sorted(self.folder.glob("*.jsonl")):
-            with contextlib.suppress(FileNotFoundError):  # a running job may have just moved it aside
-                for line in path.read_bytes().splitlines():
-                    with contextlib.suppress(ValueError, LookupError, TypeError):
-                        found.append(_span(json.loads(line)))
-        return sorted(found, key=lambda span: span.start)
+        """In order of their start."""
+        lines = [*self.recent_spans, *_lines(self.folder, "notable", "spans")]
+        return sorted(_readable(_span, lines), key=lambda span: span.start)
+
+    def timings(self) -> list[Timings]:
+        return _readable(functools.partial(_built, Timings), _lines(self.folder, TIMINGS))
 
 
-def _span(line: dict[str, Any]) -> RecordedSpan:
+def _lines(folder: Path | None, *names: str) -> Iterator[Any]:
+    """A line that a crash cut short is passed over."""
+    for path in [folder / f"{name}{age}.jsonl" for name in names for age in (".old", "")] if folder else ():
+        with contextlib.suppress(FileNotFoundError):  # a running job may have just moved it aside
+            yield from _readable(quick_json.loads, path.read_bytes().splitlines())
+
+
+def _readable(read: Callable[[Any], T], lines: Iterable[Any]) -> list[T]:
+    found = []
+    for line in lines:
+        try:
+            found.append(read(line))
+        except _DAMAGE:
+            continue
+    return found
+
+
+def _span(line: Mapping[str, Any]) -> RecordedSpan:
     times = (line["start"] / 1e9, line["end"] / 1e9)
     return RecordedSpan(str(line["name"]), *times, dict(line["attributes"]), line["error"], line["trace_id"])
 
@@ -109,7 +167,7 @@ def find_records(folder: Path) -> list[Path]:
 
 def read_record(path: Path) -> RankRecord:
     try:
-        totals = json.loads(path.read_bytes())
+        totals = quick_json.loads(path.read_bytes())
         if totals["format"] != FORMAT:
             raise ValueError("it is of another format")
         if totals["version"] > VERSION:
@@ -117,46 +175,76 @@ def read_record(path: Path) -> RankRecord:
                 f"{path} is a run record of version {totals['version']}, and this shardscope reads "
                 f"up to version {VERSION}. Upgrade it: pip install -U shardscope"
             )
-        return RankRecord(
-            folder=path.parent,
-            run=str(totals["run"]),
-            rank=int(totals["rank"]),
-            host=str(totals["host"]),
-            started=float(totals["started"]),
-            updated=float(totals["updated"]),
-            finished=bool(totals["finished"]),
-            ledger=_ledger(totals["series"]),
-            points=[_built(Point, each) for each in totals["points"]],
-            ending=_ending(totals, path.parent),
-            world_size=totals.get("world_size") and int(totals["world_size"]),
-            gpu_hour_cost=totals.get("gpu_hour_cost") and float(totals["gpu_hour_cost"]),
-            findings=[_built(Finding, each) for each in totals.get("findings", ())],
-            setups={name: _built(Setup, each) for name, each in totals.get("setups", {}).items()},
-            steps=[_built(Steps, each) for each in totals.get("steps", ())],
-        )
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        return record_of(totals, path.parent)
+    except (*_DAMAGE, OSError) as error:
         raise RecordError(f"{path} is not a readable run record ({type(error).__name__}: {error}).") from None
+
+
+def record_of(totals: Mapping[str, Any], folder: Path | None) -> RankRecord:
+    def each_of(kind: type[T], name: str) -> list[T]:
+        return [_built(kind, each) for each in totals.get(name, ())]
+
+    return RankRecord(
+        folder=folder,
+        run=str(totals["run"]),
+        rank=int(totals["rank"]),
+        host=str(totals["host"]),
+        started=float(totals["started"]),
+        updated=float(totals["updated"]),
+        finished=bool(totals["finished"]),
+        ledger=_ledger(totals["series"]),
+        points=each_of(Point, "points"),
+        ending=_ending(totals, folder),
+        world_size=totals.get("world_size") and int(totals["world_size"]),
+        gpu_hour_cost=totals.get("gpu_hour_cost") and float(totals["gpu_hour_cost"]),
+        findings=each_of(Finding, "findings"),
+        setups={name: _built(Setup, each) for name, each in totals.get("setups", {}).items()},
+        steps=[each._replace(losses=_Losses(each.losses)) for each in each_of(Steps, "steps")],
+        troubles=each_of(Trouble, "troubles") if "troubles" in totals else _troubles_in_spans(folder),
+        workers=each_of(Sighting, "workers"),
+        unfinished=each_of(Sighting, "unfinished"),
+    )
+
+
+class _Losses:
+    """A rank's thousands of losses, in a tenth of the memory that tuples take."""
+
+    def __init__(self, losses: Iterable[tuple[int, float, str]]) -> None:
+        steps, seconds, causes = list(zip(*losses, strict=True)) or ((), (), ())
+        self._columns = array("q", steps), array("d", seconds), tuple(map(sys.intern, causes))
+
+    def __iter__(self) -> Iterator[tuple[int, float, str]]:
+        return zip(*self._columns, strict=True)
 
 
 def _built(kind: type[T], fields: Mapping[str, Any]) -> T:
     """Passes over fields that a later release has added, and refuses a number that is none."""
-    types = kind.__annotations__
-    known = {name: value for name, value in fields.items() if name in types}
-    return kind(
-        **{
-            name: types[name](value) if types[name] in (int, float) else value
-            for name, value in known.items()
-        }
-    )
+    readers = _readers(kind)  # type: ignore[arg-type]
+    return kind(**{name: readers[name](value) for name, value in fields.items() if name in readers})
 
 
-def _ending(totals: dict[str, Any], folder: Path) -> Ending:
+@functools.cache
+def _readers(kind: type) -> dict[str, Callable[[Any], Any]]:
+    return {
+        name: each if each in (int, float, str) else lambda value: value
+        for name, each in kind.__annotations__.items()
+    }
+
+
+def _troubles_in_spans(folder: Path | None) -> list[Trouble]:
+    """Before version 3, the record kept no list of them."""
+    troubles = Troubles()
+    _readable(troubles.take, _lines(folder, "notable"))
+    return troubles.all()
+
+
+def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
     if totals.get("ending"):
         return _built(Ending, totals["ending"])
-    for name in SIGNALS:
+    for path in [folder / name for name in SIGNALS] if folder else ():
         with contextlib.suppress(OSError):
-            if (status := (folder / name).stat()).st_size:
-                return Ending("signal", status.st_mtime, signal=name)
+            if (status := path.stat()).st_size:
+                return Ending("signal", status.st_mtime, signal=path.name)
     return Ending("unknown", float(totals["updated"]))
 
 

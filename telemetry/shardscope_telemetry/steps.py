@@ -5,7 +5,7 @@ steps that is the same on every rank. Long losses then add up exactly, and short
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 MAX_STEPS = 4096  # for each loader
@@ -17,7 +17,7 @@ class Steps(NamedTuple):
     done: int
     floor: float  # every loss of this many seconds is here
     stride: int  # and the shorter ones of one step in this many
-    losses: Sequence[tuple[int, float, str]]  # step, seconds, cause
+    losses: Iterable[tuple[int, float, str]]  # step, seconds, cause
 
 
 class Loss(NamedTuple):

@@ -107,9 +107,9 @@ def test_a_missing_record_an_unknown_run_and_a_newer_version_each_say_what_to_do
     assert missing.returncode == 3 and "observe(record=DIR)" in missing.stderr
     assert unknown.returncode == 3 and "It has: golden" in unknown.stderr
     totals = golden / "rank-0/totals.json"
-    totals.write_text(json.dumps(json.loads(totals.read_text()) | {"version": 3}))
+    totals.write_text(json.dumps(json.loads(totals.read_text()) | {"version": 99}))
     newer = report(golden)
-    assert newer.returncode == 2 and "version 3" in newer.stderr and "Upgrade" in newer.stderr
+    assert newer.returncode == 2 and "version 99" in newer.stderr and "Upgrade" in newer.stderr
 
 
 def test_two_launches_under_one_name_are_two_runs(tmp_path):

@@ -6,7 +6,7 @@ from shardscope_telemetry import catalogue, record
 from tests.support import REPOSITORY, service, wait_until
 from tests.telemetry.jobs import job, source
 
-GOLDEN = REPOSITORY / "tests/golden/run-record-v2"
+GOLDEN = REPOSITORY / "tests/golden/run-record-v3"
 
 
 def only_record(folder):
@@ -45,8 +45,8 @@ def test_a_record_is_bounded_and_keeps_troubled_streams_longest(tmp_path):
 
 def test_a_long_runs_curve_is_thinned_and_still_spans_the_run(tmp_path):
     code = """
-        from shardscope_telemetry.outputs import record
-        record.MAX_POINTS = 4
+        from shardscope_telemetry.outputs import history
+        history.MAX_POINTS = 4
         shardscope.observe(record=sys.argv[1])
         time.sleep(2)
         stream()
@@ -74,8 +74,14 @@ def test_what_is_written_today_has_the_golden_records_fields(tmp_path):
     assert fields(only_record(tmp_path).folder) == fields(GOLDEN / "rank-0")
 
 
-def test_the_golden_record_says_how_its_job_ended_and_one_of_version_1_has_no_word():
-    ending = only_record(GOLDEN).ending
+def test_the_golden_record_has_its_troubles_and_timings():
+    found = only_record(GOLDEN)
+    assert [(each.kind, each.reason) for each in found.troubles if each.urls] == [("failed", "NotFoundError")]
+    assert sum(len(line.batches) for line in found.timings()) == found.ledger.total(catalogue.BATCHES) > 0
+
+
+def test_a_record_of_version_2_says_how_its_job_ended_and_one_of_version_1_has_no_word():
+    ending = only_record(GOLDEN.with_name("run-record-v2")).ending
     assert (ending.outcome, ending.sample, ending.url) == ("failed", "00100", "/data/train/012.tar")
     assert (
         record.read_record(GOLDEN.with_name("run-record-v1") / "rank-0/totals.json").ending.outcome

@@ -16,10 +16,12 @@ from shardscope_telemetry.collect.observer import Observer
 from shardscope_telemetry.collect.overdue import Overdue
 from shardscope_telemetry.collect.peers import Peers
 from shardscope_telemetry.collect.receiver import Receiver
+from shardscope_telemetry.collect.sightings import Stays, sightings
 from shardscope_telemetry.findings import Ending, Finding, ending_of
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.outputs.wanted import open_wanted
+from shardscope_telemetry.record import Sighting
 from shardscope_telemetry.settings import Settings
 from shardscope_telemetry.steps import JobLoss, Member, Steps
 from shardscope_telemetry.totals import member_of
@@ -46,6 +48,7 @@ class Rank:
         self._overdue = Overdue(recorder, self.links.epoch_of)
         self._observer = Observer(recorder, min(HANG_SECONDS, self._overdue.limit))
         self._observing = threading.RLock()
+        self._stays = Stays()
         self._peers: Peers | None = None
         self._info: dict[str, str] = {}
         self.receiver = Receiver(recorder, self._enqueue)
@@ -101,9 +104,14 @@ class Rank:
         with self._observing:
             return self._observer.steps()
 
-    def job(self) -> JobLoss | None:
-        """None with several ranks and no process group."""
-        return self._peers.refresh() if self._peers else None
+    def workers(self) -> list[Sighting]:
+        with self._observing:
+            return sorted(sightings(self._observer.stretches, self.processes()))
+
+    def job(self, fresh: bool = True) -> JobLoss | None:
+        """None with several ranks and no process group. Only a `fresh` figure asks the group's store."""
+        peers = self._peers
+        return None if peers is None else peers.refresh() if fresh else peers.job
 
     def processes(self) -> list[ProcessState]:
         return self.receiver.processes()
@@ -114,6 +122,9 @@ class Rank:
     def count_dropped(self, signal: str, count: int = 1) -> None:
         if count:
             self._recorder.add(TELEMETRY_DROPPED, count, {"signal": signal})
+
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        return self._driving
 
     def pause(self) -> None:
         """Before a fork, so that the child inherits no lock held for an import or a line on stderr."""
@@ -159,6 +170,8 @@ class Rank:
                     self._recorder.sample()
                     with self._observing:
                         self._observer.look(self.processes)
+                        if "record" in self.outputs:
+                            self._stays.take(self._observer.stretches)
                 if heard or now >= next_tick:
                     self.receiver.collect()
                 if ticking := now >= next_tick:

@@ -131,6 +131,9 @@ class _Timer:
         if self in self._line.stepping:
             self._line.stepping.remove(self)
             self._steps.add(self._seconds)
+            self._live.turns.append(
+                (self._dataset, self._live.batches[self._dataset] - 1, self._asked, self._received, now)
+            )
             self._seconds = 0.0
         return now
 

@@ -1,12 +1,14 @@
 """What a rank and its outputs may ask of each other."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.identity import Placement
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.record import Sighting
 from shardscope_telemetry.settings import Settings
-from shardscope_telemetry.steps import Steps
+from shardscope_telemetry.steps import JobLoss, Steps
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 
 
@@ -16,6 +18,7 @@ class RankView(Protocol):
     placement: Placement
     started: float
     ending: Ending | None
+    outputs: dict[str, "Output"]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -29,6 +32,13 @@ class RankView(Protocol):
     def findings(self) -> list[Finding]: ...
 
     def steps(self) -> list[Steps]: ...
+
+    def workers(self) -> list[Sighting]: ...
+
+    def job(self, fresh: bool = True) -> JobLoss | None: ...
+
+    def paused(self) -> AbstractContextManager[object]:
+        """For another thread: meanwhile no output is called, and the process does not fork."""
 
     def processes(self) -> list[ProcessState]: ...
 

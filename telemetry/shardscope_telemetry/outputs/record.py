@@ -7,21 +7,27 @@ import re
 import signal
 import socket
 import time
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from shardscope_telemetry import catalogue, record, settings
-from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.outputs.history import history_of
 from shardscope_telemetry.totals import by_label
 from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.messages import Report, SpanRecord
 from shardscope_telemetry.wire.recorder import warn
+from shardscope_telemetry.wire.status import live
 
-MAX_MB = 16.0  # of spans, for each rank
-MAX_POINTS = 480
-SAVE_SECONDS = 2.0
+MAX_MB = 16.0  # of spans and timings, for each rank
+_TIMINGS_SECONDS = 1.0
 _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERATION.name)
+
+
+def _drained(queue: deque[Any]) -> list[Any]:
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 class RecordOutput(Output):
@@ -29,11 +35,9 @@ class RecordOutput(Output):
 
     def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
-        self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 4
+        self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 6
         self._folder = Path()
-        self._points: list[record.Point] = []
-        self._point_seconds = 0.4  # about as often as workers report
-        self._saved_at = 0.0
+        self._saved_at = self._timed_at = 0.0
         self._signal_files: dict[signal.Signals, int] = {}
 
     def configure(self) -> None:
@@ -42,7 +46,6 @@ class RecordOutput(Output):
             started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.rank.started))
             host = re.sub(r"[^\w.-]", "_", socket.gethostname())
             self._folder = parent / f"{started}-{host}-{os.getpid()}"
-            self._take_point()
             self._save()
             self._note_signals()
         else:
@@ -59,13 +62,13 @@ class RecordOutput(Output):
                 self.rank.count_dropped("spans", len(spans))
 
     def tick(self) -> None:
-        if time.time() - self._points[-1].time >= self._point_seconds:
-            self._take_point()
-        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+        if time.monotonic() - self._timed_at >= _TIMINGS_SECONDS:
+            self._save_timings()
+        if time.monotonic() - self._saved_at >= record.SAVE_SECONDS:
             self._save()
 
     def close(self) -> None:
-        self._take_point()
+        self._save_timings()
         self._save(finished=True)
 
     def abandon(self) -> None:
@@ -85,9 +88,9 @@ class RecordOutput(Output):
                     self._signal_files[number] = descriptor
                     faulthandler.register(number, descriptor, all_threads=False, chain=True)
 
-    def _append(self, name: str, spans: list[SpanRecord]) -> None:
+    def _append(self, name: str, documents: Sequence[object]) -> None:
         path = self._folder / f"{name}.jsonl"
-        lines = [quick_json.line(span) for span in reversed(spans)]
+        lines = [quick_json.line(each) for each in reversed(documents)]
         while lines:
             with path.open("ab") as file:
                 room = self._file_bytes - file.tell()
@@ -97,52 +100,24 @@ class RecordOutput(Output):
             if lines:
                 path.replace(self._folder / f"{name}.old.jsonl")
 
-    def _take_point(self) -> None:
-        snapshot = self.rank.snapshot()
-        total, lost = snapshot.ledger.total, by_label(snapshot.ledger, catalogue.TRAINER_LOST, "cause")
-        if len(self._points) >= MAX_POINTS:
-            self._points, self._point_seconds = self._points[::2], self._point_seconds * 2
-        self._points.append(
-            record.Point(
-                time=round(snapshot.time, 3),
-                store_bytes=total(catalogue.READ_BYTES, source="store"),
-                cache_bytes=total(catalogue.READ_BYTES, source="cache"),
-                samples=total(catalogue.SAMPLES),
-                waited=round(total(catalogue.TRAINER_WAIT) + total(catalogue.TRAINER_WAITING), 3),
-                batches=total(catalogue.BATCHES),
-                lost={cause: round(seconds, 3) for cause, seconds in lost.items()},
-                worker_memory=total(catalogue.WORKER_MEMORY),
-            )
+    def _save_timings(self) -> None:
+        self._timed_at = time.monotonic()
+        ledger = self.rank.snapshot().ledger
+        timings = record.Timings(
+            time=time.time(),
+            clock=time.perf_counter(),
+            batches=_drained(live.get().turns),
+            stays=_drained(live.get().stays),
+            stages=by_label(ledger, catalogue.STAGE_SECONDS, "stage"),
+            named_stages=by_label(ledger, catalogue.PIPELINE_SECONDS, "name"),
         )
+        if timings.batches or timings.stays:
+            with contextlib.suppress(OSError):  # `_save` warns of it
+                self._append(record.TIMINGS, [timings._asdict()])
 
     def _save(self, finished: bool = False) -> None:
         self._saved_at = time.monotonic()
-        ledger = self.rank.totals()
-        series: list[dict[str, Any]] = [
-            {"name": metric.name, "labels": labels, "value": row[-1]}
-            | ({"count": sum(row[:-1])} if metric.buckets else {})
-            for metric in catalogue.METRICS.values()
-            for labels, row in ledger.select(metric)
-            if any(row)
-        ]
-        totals = {
-            "format": record.FORMAT,
-            "version": record.VERSION,
-            "run": self.rank.run,
-            "rank": self.rank.placement.rank,
-            "host": socket.gethostname(),
-            "started": self.rank.started,
-            "updated": time.time(),
-            "finished": finished,
-            "ending": self.rank.ending and self.rank.ending._asdict(),
-            "world_size": self.rank.placement.world_size,
-            "gpu_hour_cost": self.rank.settings.gpu_hour_cost,
-            "setups": {name: each._asdict() for name, each in loaders.get().setups.copy().items()},
-            "findings": [each._asdict() for each in self.rank.findings()],
-            "steps": [each._asdict() for each in self.rank.steps()],
-            "series": series,
-            "points": [point._asdict() for point in self._points],
-        }
+        totals = history_of(self.rank).document(finished)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._folder / "totals.tmp"

@@ -12,9 +12,11 @@ def open_wanted(rank: RankView, opened: dict[str, Output]) -> None:
     """Each module is imported only when wanted, since some are slow to import."""
     chosen = rank.settings
     port = chosen.prometheus_port is not None or settings.text("SHARDSCOPE_PROMETHEUS_PORT")
+    record = chosen.record or settings.text("SHARDSCOPE_RECORD")
     for name, output, wanted in (
         ("log", "LogOutput", True),
-        ("record", "RecordOutput", chosen.record or settings.text("SHARDSCOPE_RECORD")),
+        ("history", "HistoryOutput", record or port),
+        ("record", "RecordOutput", record),
         ("prometheus", "PrometheusOutput", port or chosen.registry is not None),
         ("processor", "ProcessorOutput", chosen.span_processor is not None),
         ("otlp", "OtlpOutput", otlp_endpoint("TRACES") or otlp_endpoint("METRICS")),

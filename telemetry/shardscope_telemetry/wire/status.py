@@ -85,6 +85,9 @@ class Live:
         self.makers: set[Maker] = set()
         self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
         self.finished_waits: deque[tuple[Any, ...]] = deque(maxlen=1 << 16)  # the fields of a `Wait`
+        # The latest, for the trace: see `record.Timings`.
+        self.turns: deque[tuple[Any, ...]] = deque(maxlen=2048)
+        self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.batches: dict[str, int] = {}  # by dataset, in the order of first use
         self.batches_per_step = 1
         self.memory: dict[tuple[str, int | None], int] = {}  # as last read, by dataset and worker

@@ -1,0 +1,102 @@
+"""The rank's past in bounded memory, from which the run record and the live page are both made."""
+
+import socket
+import time
+from collections import deque
+from typing import Any, cast
+
+from shardscope_telemetry import catalogue, record
+from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.totals import by_label
+from shardscope_telemetry.troubles import Troubles
+from shardscope_telemetry.wire.messages import Report, SpanRecord
+from shardscope_telemetry.wire.status import live
+
+MAX_POINTS = 480
+_RECENT_SPANS = 1024
+_BLOCKED_SECONDS = 1.0  # a worker's wait for one object, after which the object counts as unfinished
+_MAX_UNFINISHED = 16
+
+
+def history_of(rank: RankView) -> "HistoryOutput":
+    return cast(HistoryOutput, rank.outputs["history"])
+
+
+class HistoryOutput(Output):
+    def __init__(self, rank: RankView) -> None:
+        super().__init__(rank)
+        self.recent_spans: deque[SpanRecord] = deque(maxlen=_RECENT_SPANS)
+        self._troubles = Troubles()
+        self._unfinished: dict[str, record.Sighting] = {}  # by URL
+        self._points = [self._point()]
+        self._point_seconds = 0.4  # about as often as workers report
+
+    def receive(self, report: Report) -> None:
+        self.recent_spans.extend(report["spans"])
+        for span in report["spans"]:
+            self._troubles.take(span)
+            # A read that the end of the job cancels stays unfinished.
+            if self._unfinished and span["attributes"].get("outcome") in ("ok", "failed"):
+                url = str(span["attributes"].get("url"))
+                if url in self._unfinished and span["end"] / 1e9 > self._unfinished[url].time - 0.5:
+                    del self._unfinished[url]
+
+    def tick(self) -> None:
+        for seen in self.rank.workers():
+            if seen.stage == "storage" and seen.url and seen.seconds >= _BLOCKED_SECONDS:
+                self._unfinished.pop(seen.url, None)
+                self._unfinished[seen.url] = seen
+        for url in list(self._unfinished)[:-_MAX_UNFINISHED]:
+            del self._unfinished[url]
+        if time.time() - self._points[-1].time >= self._point_seconds:
+            if len(self._points) >= MAX_POINTS - 1:  # the last place is for the present
+                self._points, self._point_seconds = self._points[::2], self._point_seconds * 2
+            self._points.append(self._point())
+
+    def document(self, finished: bool = False) -> dict[str, Any]:
+        """The content of `totals.json`."""
+        rank, points = self.rank, [*self._points, self._point()]
+        ledger, ending = rank.totals(), rank.ending or live.get().failure
+        series: list[dict[str, Any]] = [
+            {"name": metric.name, "labels": labels, "value": row[-1]}
+            | ({"count": sum(row[:-1])} if metric.buckets else {})
+            for metric in catalogue.METRICS.values()
+            for labels, row in ledger.select(metric)
+            if any(row)
+        ]
+        return {
+            "format": record.FORMAT,
+            "version": record.VERSION,
+            "run": rank.run,
+            "rank": rank.placement.rank,
+            "host": socket.gethostname(),
+            "started": rank.started,
+            "updated": time.time(),
+            "finished": finished,
+            "ending": ending and ending._asdict(),
+            "world_size": rank.placement.world_size,
+            "gpu_hour_cost": rank.settings.gpu_hour_cost,
+            "setups": {name: each._asdict() for name, each in loaders.get().setups.copy().items()},
+            "findings": [each._asdict() for each in rank.findings()],
+            "steps": [each._asdict() for each in rank.steps()],
+            "troubles": [each._asdict() for each in self._troubles.all()],
+            "workers": [each._asdict() for each in rank.workers()],
+            "unfinished": [each._asdict() for each in self._unfinished.values()],
+            "series": series,
+            "points": [point._asdict() for point in points],
+        }
+
+    def _point(self) -> record.Point:
+        snapshot = self.rank.snapshot()
+        total, lost = snapshot.ledger.total, by_label(snapshot.ledger, catalogue.TRAINER_LOST, "cause")
+        return record.Point(
+            time=round(snapshot.time, 3),
+            store_bytes=total(catalogue.READ_BYTES, source="store"),
+            cache_bytes=total(catalogue.READ_BYTES, source="cache"),
+            samples=total(catalogue.SAMPLES),
+            waited=round(total(catalogue.TRAINER_WAIT) + total(catalogue.TRAINER_WAITING), 3),
+            batches=total(catalogue.BATCHES),
+            lost={cause: round(seconds, 3) for cause, seconds in lost.items()},
+            worker_memory=total(catalogue.WORKER_MEMORY),
+        )

@@ -1,0 +1,144 @@
+"""Troubled events, folded so that a list of fixed length covers a run of any length and drops none."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardscope_telemetry import catalogue
+
+MOST_FOR_A_RANK = 64
+MOST_URLS = 4
+_MAX_DETAIL_CHARACTERS = 500
+# Events this close together are one burst. Attempts at one object may be a timeout apart.
+_BURST_SECONDS, _SAME_OBJECT_SECONDS = 1.0, 60.0
+_EACH_OBJECT_APART = ("failed", "stall", "restart")
+
+
+class Trouble(NamedTuple):
+    """One event, or several of one kind and reason."""
+
+    kind: str  # failed, retry, reconnect, refresh, expired, restart, stall, corrupt or pass
+    reason: str
+    start: float  # seconds since 1970
+    end: float
+    times: int = 1
+    workers: Sequence[int] = ()  # the main process is -1
+    urls: Sequence[str] = ()  # the first few
+    detail: str = ""  # of the first
+    scattered: bool = False  # its events have calm stretches between them
+    ranks: Sequence[int] = ()  # set where several ranks' troubles meet
+
+
+class Troubles:
+    """Of one rank. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._found: list[Trouble] = []
+        self._expiries: dict[Hashable, float] = {}  # of the keys that each process has failed to replace
+
+    def take(self, span: Mapping[str, Any]) -> None:
+        if span["name"] == catalogue.CREDENTIALS_REFRESH.name:
+            self._follow_keys(span)
+        elif not span["troubled"] and span["attributes"].get("outcome") != "corrupt":
+            return
+        if found := _trouble_in(span):
+            self._found.append(found)
+        if len(self._found) > 16 * MOST_FOR_A_RANK:
+            self.all()
+
+    def all(self) -> list[Trouble]:
+        self._found = folded(self._found, MOST_FOR_A_RANK)
+        return self._found.copy()
+
+    def _follow_keys(self, span: Mapping[str, Any]) -> None:
+        get, end = span["attributes"].get, span["end"] / 1e9
+        owner = get("pid")
+        expiry = self._expiries.pop(owner, math.inf)
+        if span["error"] and get("seconds_left") is not None:
+            expiry = self._expiries[owner] = end + get("seconds_left")
+        if expiry < end:
+            self._found.append(Trouble("expired", "", expiry, end, workers=[get("worker", -1)]))
+
+
+def _trouble_in(span: Mapping[str, Any]) -> Trouble | None:
+    name, get, error = span["name"], span["attributes"].get, span["error"]
+    worker, sample = get("worker", -1), f"sample {get('sample')}" if get("sample") else ""
+    if name == catalogue.RETRY.name and get("reason") != "pending":
+        kind, reason, detail = "retry", get("reason", ""), get("cause", "")
+    elif name == catalogue.RECONNECT.name:
+        kind, reason, detail = "reconnect", get("reason", ""), ""
+    elif name == catalogue.WORKER_RESTART.name:
+        kind, reason, detail = "restart", get("signal") or f"exit code {get('exit_code', '?')}", sample
+        worker = get("dead_worker", worker)
+    elif name == catalogue.STALL.name and get("awaited"):
+        kind, reason, detail = "stall", get("stage", ""), " at ".join(filter(None, [sample, get("line")]))
+    elif name == catalogue.CACHE_LOOKUP.name and get("outcome") == "corrupt":
+        kind, reason, detail = "corrupt", "", ""
+    elif not error:
+        return None
+    elif name == catalogue.CREDENTIALS_REFRESH.name:
+        kind, reason, detail = "refresh", get("outcome", ""), error
+    else:
+        kind, reason, detail = "failed" if get("url") else "pass", error.partition(":")[0], error
+    urls, detail = [str(get("url"))] if get("url") else [], str(detail)[:_MAX_DETAIL_CHARACTERS]
+    return Trouble(kind, str(reason), span["start"] / 1e9, span["end"] / 1e9, 1, [worker], urls, detail)
+
+
+def folded(troubles: Iterable[Trouble], most: int) -> list[Trouble]:
+    """About `most` at the most, by their start. The longest of each kind keep their own times."""
+    found = _bursts(troubles, lambda each: tuple(each.urls) if each.kind in _EACH_OBJECT_APART else ())
+    if len(found) > most:
+        found = _bursts(found, lambda _: ())
+    if len(found) > most:
+        kinds = _grouped((each for each in found if not each.scattered), lambda each: each[:2])
+        longest = (sorted(own, key=lambda each: (each.start - each.end, -each.times)) for own in kinds)
+        in_turn = [each for turn in itertools.zip_longest(*longest) for each in turn if each]
+        kept, rest = in_turn[: most * 3 // 4], in_turn[most * 3 // 4 :]
+        found = kept + _by_period(rest + [each for each in found if each.scattered], most - len(kept))
+    return sorted(found, key=lambda each: each.start)
+
+
+def _grouped(troubles: Iterable[Trouble], key: Callable[[Trouble], Hashable]) -> Iterable[list[Trouble]]:
+    groups = defaultdict[Hashable, list[Trouble]](list)
+    for each in sorted(troubles, key=lambda each: each.start):
+        groups[key(each)].append(each)
+    return groups.values()
+
+
+def _bursts(troubles: Iterable[Trouble], apart: Callable[[Trouble], Hashable]) -> list[Trouble]:
+    groups = _grouped(troubles, lambda each: (each.kind, each.reason, each.scattered, apart(each)))
+    return [_joined(run) for group in groups for run in _runs(group)]
+
+
+def _runs(group: list[Trouble]) -> Iterator[list[Trouble]]:
+    run, end = group[:1], group[0].end
+    for each in group[1:]:
+        is_same = each.kind != "expired" and each.urls == run[-1].urls
+        if each.scattered or each.start > end + (_SAME_OBJECT_SECONDS if is_same else _BURST_SECONDS):
+            yield run
+            run, end = [], each.end
+        run.append(each)
+        end = max(end, each.end)
+    yield run
+
+
+def _by_period(troubles: list[Trouble], most: int) -> list[Trouble]:
+    periods = max(most // len({each[:2] for each in troubles}), 1)
+    first = min(each.start for each in troubles)
+    length = (max(each.start for each in troubles) - first + 1) / periods
+    groups = _grouped(troubles, lambda each: (each.kind, each.reason, (each.start - first) // length))
+    return [_joined(own)._replace(scattered=True) if own[1:] else own[0] for own in groups]
+
+
+def _joined(troubles: list[Trouble]) -> Trouble:
+    if len(troubles) == 1:
+        return troubles[0]
+    return troubles[0]._replace(
+        end=max(each.end for each in troubles),
+        times=sum(each.times for each in troubles),
+        workers=sorted({worker for each in troubles for worker in each.workers}),
+        urls=list(dict.fromkeys(url for each in troubles for url in each.urls))[:MOST_URLS],
+        ranks=sorted({rank for each in troubles for rank in each.ranks}),
+    )

@@ -1,0 +1,112 @@
+"""Real jobs that end badly, beyond those of the incident suite. Each is forked from this process.
+
+python -m tests.report.endings FOLDER [NAME ...]
+"""
+
+import json
+import multiprocessing
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import shardscope
+from shardscope import DataLoader, StreamingDataset
+from shardscope.testing import Faults, FaultStore
+from shardscope_telemetry.record import find_records, read_record
+from tests.support import wait_until
+from tests.support.shards import write_shards
+
+VICTIM = "s3://bucket/train/005.tar"
+
+
+def dataset(store, **options):
+    options |= {"endpoint_url": store.endpoint, "region": "us-east-1", "credentials": store.issuer}
+    read_ahead = shardscope.ReadAhead(budget_bytes=1 << 14, connections=1)
+    return StreamingDataset("s3://bucket/train/", name="train", read_ahead=read_ahead, **options)
+
+
+def batches(data, workers=1):
+    context = "fork" if workers else None
+    return DataLoader(data, 4, num_workers=workers, collate_fn=list, multiprocessing_context=context)
+
+
+def once_recorded(folder, condition, signal_number):
+    def watch():
+        wait_until(lambda: condition(read_record(find_records(folder)[0])), interval=0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal_number)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def step_raises(store, folder):
+    for number, _ in enumerate(batches(dataset(store))):
+        if number == 5:
+            raise FloatingPointError("The loss is NaN.")
+
+
+def refused(store, folder):
+    list(batches(dataset(store, format="parquet")))
+
+
+def killed(store, folder):
+    once_recorded(folder, lambda record: record.points[-1].batches, signal.SIGKILL)
+    for _ in batches(dataset(store), workers=0):
+        time.sleep(1)
+
+
+def deleted(store, folder):
+    for number, _ in enumerate(batches(dataset(store))):
+        if number == 0:
+            store.delete("s3://bucket/train/011.tar")
+
+
+def hangs(store, folder, url=VICTIM, stopped_by=signal.SIGINT):
+    data = dataset(store, watchdog=False)
+    store.script(url, *["hang"] * 9)
+    once_recorded(folder, lambda record: record.unfinished, stopped_by)
+    list(batches(data))
+
+
+def first_hangs(store, folder):
+    hangs(store, folder, "s3://bucket/train/000.tar", signal.SIGTERM)
+
+
+def keys_expire(store, folder):
+    """Notes when the store last answered before the keys ran out, and first after."""
+    store.set_faults(Faults(key_lifetime=2))
+    down = False
+    for _ in batches(dataset(store).repeat(), workers=0):
+        if not down:
+            down, began = True, time.monotonic()
+            store.set_faults(Faults(key_lifetime=2, issuer="down"))
+            threading.Timer(4, store.set_faults, [Faults(key_lifetime=60)]).start()
+        if shardscope.stats().credential_refreshes > 1 and time.monotonic() > began + 4:
+            break
+        time.sleep(0.05)
+    times = sorted(each.time for each in store.requests())
+    gap = max(zip(times, times[1:], strict=False), key=lambda pair: pair[1] - pair[0])
+    (folder / "gap.json").write_text(json.dumps(gap))
+
+
+ENDINGS = {
+    each.__name__: each for each in (step_raises, refused, killed, deleted, hangs, first_hangs, keys_expire)
+}
+
+
+def run(folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores it
+    with FaultStore(Faults(key_lifetime=3600)) as store:
+        write_shards(store, [8] * 12, 700)
+        shardscope.observe(record=folder, run="job", gpu_hour_cost=2.5)
+        ENDINGS[folder.name](store, folder)
+
+
+if __name__ == "__main__":
+    fork = multiprocessing.get_context("fork")
+    jobs = [fork.Process(target=run, args=(Path(sys.argv[1], name),)) for name in sys.argv[2:] or ENDINGS]
+    for each in jobs:
+        each.start()
+    for each in jobs:
+        each.join()
