@@ -3,6 +3,7 @@
 python -m tests.report.endings FOLDER [NAME ...]
 """
 
+import itertools
 import json
 import multiprocessing
 import signal
@@ -86,7 +87,7 @@ def keys_expire(store, folder):
             break
         time.sleep(0.05)
     times = sorted(each.time for each in store.requests())
-    gap = max(zip(times, times[1:], strict=False), key=lambda pair: pair[1] - pair[0])
+    gap = max(itertools.pairwise(times), key=lambda pair: pair[1] - pair[0])
     (folder / "gap.json").write_text(json.dumps(gap))
 
 
