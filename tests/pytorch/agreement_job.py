@@ -32,8 +32,29 @@ def gathered(value):
     return everyone
 
 
+def verdict_with_late_data(rank):
+    """Rank 0 then waits in the loader, where the ranks agree, and not in its step."""
+    calls = itertools.count()
+
+    def keep(_):
+        time.sleep(3 if (rank, next(calls)) == (1, 40) else 0)
+        return True
+
+    def verdict(since=None):
+        shardscope.diagnose()  # posts this rank's waits
+        dist.barrier()
+        return shardscope.diagnose(since=since)
+
+    batches = iter(loader_of(keep=keep))
+    train(itertools.islice(batches, 2))
+    started = verdict()
+    train(batches)
+    found = verdict(started)
+    return found.cause, found.verdict
+
+
 def main(rank):
-    results = {}
+    results = {"late data": verdict_with_late_data(rank)}
     for uneven, workers, manifest in [
         ("drop", 2, None),
         ("drop", 0, False),

@@ -1,4 +1,5 @@
 import json
+import socket
 from pathlib import Path
 
 from shardscope import StreamingDataset
@@ -8,7 +9,10 @@ from tests.support import torchrun
 
 def test_real_ranks_end_an_epoch_together_and_count_what_that_costs(tmp_path):
     folder = write_numbers(tmp_path, [70, 20, 55, 55])
-    ranks = json.loads(torchrun(Path(__file__).with_name("agreement_job.py"), 2, folder, timeout=120).stdout)
+    job = torchrun(
+        Path(__file__).with_name("agreement_job.py"), 2, folder, env={"SHARDSCOPE_OVERDUE_SECONDS": 1}
+    )
+    ranks = json.loads(job.stdout)
     kept = {n for n in range(200) if n % 7 or n < 100}
     for case in ("drop 2", "drop 0", "pad 2", "pad 0"):
         (first, second), skipped, repeated = zip(*(rank[case] for rank in ranks), strict=True)
@@ -24,3 +28,7 @@ def test_real_ranks_end_an_epoch_together_and_count_what_that_costs(tmp_path):
     )
     assert [rank["after a look"] for rank in ranks] == [rank["drop 2"][0] for rank in ranks]
     assert len(ranks[0]["left early"]) > 20 > len(ranks[1]["left early"])
+
+    cause, verdict = ranks[0]["late data"]
+    assert cause == "other_rank" and f"to rank 1 on {socket.gethostname()}" in verdict
+    assert "this rank's batch is ready, and another rank's is not" in job.stderr

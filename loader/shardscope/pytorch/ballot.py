@@ -110,9 +110,9 @@ class StoreBallot:
             if now - began > _LONG_SECONDS:
                 events.note_once(
                     "warning",
-                    "Waiting for another rank's batch. Every rank must loop over this loader: to read on one "
-                    "alone, build its dataset with world_size=1. A rank that has left its loop but keeps the "
-                    "iterator must close() it.",
+                    "Waiting for another rank's batch. If that rank lacks data, diagnose() names it. If not: "
+                    "every rank must loop over this loader, so to read on one alone, build its dataset with "
+                    "world_size=1. A rank that has left its loop but keeps the iterator must close() it.",
                 )
             trainer.waits_for("other_rank")
             time.sleep(pause := min(pause * 1.5, 0.02))

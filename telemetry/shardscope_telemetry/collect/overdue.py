@@ -42,7 +42,8 @@ class Overdue:
             self._add_span(wait, stretch)
             if stretch.maker is wait.maker:
                 observer.kept.add(finding_of("stall", stretch)._replace(value=wait.seconds))
-        doing = "; ".join(_lines(wait, own, processes))
+        for_others = ["this rank's batch is ready, and another rank's is not"] * (wait.stage == "other_rank")
+        doing = "; ".join(for_others or _lines(wait, own, processes))
         warn("A batch is overdue.", dataset=wait.dataset, waited=wait.seconds, doing=doing)
 
     def _add_span(self, wait: Wait, stretch: Stretch) -> None:

@@ -154,6 +154,8 @@ def _job(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: floa
     job: JobLoss | None = facts.job
     if job is None or job.ranks < 2 or not job.laggards or not _is_noticeable(job.lost, job.share):
         return None
+    # Ranks that agree on an epoch's end wait for each other in the loader too.
+    waited -= ledger.total(metrics.TRAINER_LOST, cause="other_rank")
     worst, opening = job.laggards[0], f"The job loses {job.share:.0%} of its time"
     if worst.seconds >= 0.7 * job.lost and worst.rank != facts.rank and waited < job.lost / 2:
         stage = STAGE_NAMES.get(worst.stage, worst.stage)
@@ -166,7 +168,7 @@ def _job(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: floa
         return _Lead(Blame("other_rank", "none", CAUSE_NAMES["other_rank"], 1.0), sentence)
     cause = max(job.causes, key=job.causes.__getitem__)
     found = blame(ledger, stages, facts) if stages else _NOTHING
-    if found.cause != cause and waited < 0.8 * job.lost:
+    if found.cause == "other_rank" or (found.cause != cause and waited < 0.8 * job.lost):
         found = Blame(cause, stage_of(cause, {worst.stage: 1.0}), CAUSE_NAMES[cause], 1.0)
     turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""
     return _Lead(found, f"{opening} to {found.name}{turns}.")
