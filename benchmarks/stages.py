@@ -2,8 +2,8 @@
 
 python -m benchmarks.stages
 
-The files are local and each process tokenizes on one thread. A run's time includes starting its workers.
-The first run downloads GPT-2's tokenizer.
+The text comes from the fault store, at 30 ms and 90 MB/s a connection. Each process tokenizes on one thread.
+A run's time includes building its dataset and starting its workers. The first downloads GPT-2's tokenizer.
 """
 
 import argparse
@@ -11,10 +11,9 @@ import functools
 import multiprocessing
 import os
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -24,10 +23,10 @@ import tokenizers
 import torch
 
 import shardscope
-from shardscope.testing import tar_bytes
+from shardscope.testing import Faults, FaultStore, tar_bytes
 
-DOCUMENTS, SMALL_SAMPLES = 9600, 120_000
-FILES_A_WORKER, ROW_GROUP = 4, 1000
+DOCUMENTS, SMALL_SAMPLES = 64_000, 800_000
+FILES_A_WORKER, ROW_GROUP, SMALL_FILES = 4, 1000, 48
 LOWEST_SCORE = 0.4  # keeps 60%
 TEXTS_A_CALL, LENGTH, BATCH, SMALL_BATCH = 256, 2048, 8, 256
 EOS, PAD = 50_256, -1
@@ -41,7 +40,7 @@ def write_texts(folder, documents, files):
     texts = [prose[start : start + length] for start, length in zip(starts, lengths, strict=True)]
     scores = generator.random(documents)
     table = pa.table({"text": texts, "score": scores})
-    folder.mkdir()
+    folder.mkdir(parents=True)
     for number, rows in enumerate(np.array_split(np.arange(documents), files)):
         pq.write_table(table.take(rows), folder / f"{number:03}.parquet", row_group_size=ROW_GROUP)
     return [text for text, score in zip(texts, scores, strict=True) if score >= LOWEST_SCORE]
@@ -49,10 +48,13 @@ def write_texts(folder, documents, files):
 
 def write_small_samples(folder, samples, files):
     """One shard under many names, since making a tar takes longer than reading it."""
-    shard = tar_bytes({"__key__": str(n), "bin": os.urandom(1024)} for n in range(samples // files))
     folder.mkdir()
-    for number in range(files):
-        (folder / f"{number:03}.tar").write_bytes(shard)
+    first = folder / "000.tar"
+    first.write_bytes(
+        tar_bytes({"__key__": str(n), "bin": os.urandom(1024)} for n in range(samples // files))
+    )
+    for number in range(1, files):
+        os.link(first, folder / f"{number:03}.tar")
 
 
 @functools.cache
@@ -69,7 +71,7 @@ def is_good(row):
 
 
 def tokens_in(loader):
-    return sum(np.count_nonzero(batch["input_ids"].numpy() != PAD) for batch in loader)
+    return (np.count_nonzero(batch["input_ids"].numpy() != PAD) for batch in loader)
 
 
 def tokenizer_alone(texts, workers):
@@ -87,18 +89,18 @@ def tokenizer_alone(texts, workers):
         process.start()
     for process in processes:
         process.join()
-    return sum(counts) + len(texts)  # the others count an EOS for each
+    yield sum(counts) + len(texts)  # the others count an EOS for each
 
 
-def ours(folder, workers):
+def ours(url, workers):
     def tokenize(rows):
         return encode([row["text"] for row in rows])
 
-    dataset = shardscope.StreamingDataset(str(folder)).filter(is_good).map_batches(tokenize, TEXTS_A_CALL)
+    dataset = shardscope.StreamingDataset(url).filter(is_good).map_batches(tokenize, TEXTS_A_CALL)
     return tokens_in(shardscope.DataLoader(dataset.pack(LENGTH, eos=EOS, pad=PAD), BATCH, **forked(workers)))
 
 
-def datasets_streaming(folder, workers):
+def datasets_streaming(urls, workers):
     """It packs in the usual way, with a batched map, and is spared our positions, segments and labels."""
 
     def tokenize(rows):
@@ -109,7 +111,7 @@ def datasets_streaming(folder, workers):
         padded = np.pad(tokens, (0, -len(tokens) % LENGTH), constant_values=PAD)
         return {"input_ids": list(padded.reshape(-1, LENGTH))}
 
-    dataset = datasets.IterableDataset.from_parquet(sorted(map(str, folder.iterdir()))).filter(is_good)
+    dataset = datasets.IterableDataset.from_parquet(urls).filter(is_good)
     dataset = dataset.map(tokenize, batched=True, batch_size=TEXTS_A_CALL, remove_columns=["text", "score"])
     return tokens_in(torch.utils.data.DataLoader(dataset.map(pack, batched=True), BATCH, **forked(workers)))
 
@@ -117,31 +119,53 @@ def datasets_streaming(folder, workers):
 def small_samples(folder, workers, empty_map):
     dataset = shardscope.StreamingDataset(str(folder))
     dataset = dataset.map(lambda sample: sample) if empty_map else dataset
-    return sum(len(batch["bin"]) for batch in shardscope.DataLoader(dataset, SMALL_BATCH, **forked(workers)))
+    return (len(batch["bin"]) for batch in shardscope.DataLoader(dataset, SMALL_BATCH, **forked(workers)))
 
 
 def forked(workers):
     return {"num_workers": workers, "multiprocessing_context": "fork"}
 
 
-def median_speeds(ways, rounds):
-    """Each way returns how much it gave. They take turns, and each round begins with another."""
-    speeds, counts = [[] for _ in ways], set()
+class Figures(NamedTuple):
+    speed: float
+    seconds: float
+    first_batch: float
+    speed_after_it: float
+
+
+def timed(way):
+    """A way gives the size of each batch. Returns their sum, and the figures."""
+    started = time.perf_counter()
+    arrivals = [(size, time.perf_counter() - started) for size in way()]
+    (first_size, first), (_, last), total = arrivals[0], arrivals[-1], sum(size for size, _ in arrivals)
+    return total, Figures(total / last, last, first, (total - first_size) / (last - first or 1))
+
+
+def medians(ways, rounds):
+    """The ways take turns, and each round begins with another."""
+    runs, counts = [[] for _ in ways], set()
     for first in range(rounds):
         for number in np.roll(range(len(ways)), -first):
-            started = time.perf_counter()
-            count = ways[number]()
-            speeds[number].append(count / (time.perf_counter() - started))
+            count, figures = timed(ways[number])
+            runs[number].append(figures)
             counts.add(count)
     if len(counts) > 1:
         raise SystemExit(f"The runs must do the same work, but gave these counts: {sorted(counts)}")
-    return map(statistics.median, speeds)
+    return [Figures(*map(statistics.median, zip(*each, strict=True))) for each in runs]
 
 
-def row(job, other, speed, other_speed, target):
-    ratio = speed / other_speed
-    outcome = "met" if ratio > target else "**missed**"
-    return [job, f"{speed:,.0f}", other, f"{other_speed:,.0f}", f"{ratio:.3f}", f"over {target}", outcome]
+def row(name, figures, ours=None, target=None):
+    speed, seconds, first, after = figures
+    cells = [
+        name,
+        f"{speed:,.0f}",
+        f"{seconds:.1f}",
+        *([f"{first:.2f} s", f"{after:,.0f}"] if after else ["", ""]),
+    ]
+    if ours is None:
+        return [*cells, "", ""]
+    ratio = ours.speed / speed
+    return [*cells, f"{ratio:.2f}", f"{target}: {'met' if ratio > target else '**missed**'}"]
 
 
 def main():
@@ -156,26 +180,30 @@ def main():
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     tokenizer()  # before the forks, so that no run pays for loading it
 
-    with tempfile.TemporaryDirectory() as scratch:
-        texts, small = Path(scratch, "texts"), Path(scratch, "small")
+    with FaultStore(Faults(latency=0.03, rate=90e6)) as store:
+        os.environ.update(store.env())
+        texts, small = store.root / "bucket/texts", store.root / "small"
         kept = write_texts(texts, int(DOCUMENTS * scale), FILES_A_WORKER * workers)
-        write_small_samples(small, int(SMALL_SAMPLES * scale), FILES_A_WORKER * workers)
+        write_small_samples(small, int(SMALL_SAMPLES * scale), SMALL_FILES)
+        urls = [f"{store.endpoint}/bucket/texts/{path.name}" for path in sorted(texts.iterdir())]
         text_ways = [
             lambda: tokenizer_alone(kept, workers),
-            lambda: ours(texts, workers),
-            lambda: datasets_streaming(texts, workers),
+            lambda: ours("s3://bucket/texts/", workers),
+            lambda: datasets_streaming(urls, workers),
         ]
-        alone, staged, peer = median_speeds(text_ways, rounds)
+        alone, staged, peer = medians(text_ways, rounds)
         small_ways = [functools.partial(small_samples, small, workers, mapped) for mapped in (False, True)]
-        plain, mapped = median_speeds(small_ways, 2 * rounds)  # the smaller difference needs more runs
+        plain, mapped = medians(small_ways, 2 * rounds)  # the smaller difference needs more runs
 
-    head, job = ["", "ours", "beside", "its speed", "ratio", "target", "outcome"], "filter, tokenize, pack"
+    head = ["", "a second", "seconds", "first batch", "a second after it", "ours against it", "target"]
     rows = [
         head,
         ["---"] * len(head),
-        row(f"{job}: tokens/s", "the tokenizer alone", staged, alone, 0.85),
-        row(f"{job}: tokens/s", f"`datasets` {datasets.__version__} streaming", staged, peer, 1),
-        row("an empty `map`: 1 KB samples/s", "no stage", mapped, plain, 0.95),
+        row("tokens: shardscope", staged),
+        row("tokens: the tokenizer alone, on texts in memory", alone, staged, 0.85),
+        row(f"tokens: `datasets` {datasets.__version__} streaming", peer, staged, 1),
+        row("1 KB samples: an empty `map`", mapped),
+        row("1 KB samples: no stage", plain, mapped, 0.95),
     ]
     print("\n".join(f"| {' | '.join(cells)} |" for cells in rows))
 
