@@ -52,7 +52,7 @@ def test_code_that_fails_is_noticed(tmp_path, run_script):
 def photo(number):
     jpeg = io.BytesIO()
     Image.new(("RGB", "L", "CMYK")[number % 3], (30 + number, 300 - number)).save(jpeg, "JPEG")
-    return {"__key__": str(number), "jpg": jpeg.getvalue(), "cls": str(number % 10)}
+    return {"__key__": str(number), "jpg": jpeg.getvalue(), "cls": str(number)}
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
@@ -67,7 +67,7 @@ def test_the_readmes_example_runs_as_printed_on_jpegs_of_any_size_and_mode(
         f"runpy.run_path({str(tmp_path / 'example.py')!r}, run_name='__main__')"
     )
     printed = run_script(tmp_path / "launcher.py")
-    assert sum(map(int, re.findall(r"\[(\d+), 224, 224, 3\]", printed))) == 140
+    assert sum(map(int, re.findall(r"\[(\d+), 224, 224, 3\]", printed))) == 100
 
 
 def test_links_lead_somewhere():
