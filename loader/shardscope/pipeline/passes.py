@@ -45,8 +45,10 @@ class Pass:
         ids = self._ids[before_latest]
         return origins_of(self.pipeline, pickle.loads(ids) if isinstance(ids, bytes) else ids)
 
-    def batches(self, run: Runner, seeding: bool, ballot: Ballot | None) -> Generator[Delivery, None, None]:
-        """The state moves on as each is handed over, and not before."""
+    def batches(
+        self, run: Runner, seeding: bool, ballot: Ballot | None, hand_over: Callable[[Any], Any] | None = None
+    ) -> Generator[Delivery, None, None]:
+        """The state moves on as each is handed over, and not before, nor if `hand_over` fails."""
         pipeline, start, name = self.pipeline, self.state, self.pipeline.name
         _warn_of_quota(pipeline, start)
         cursors = {partition: start.cursors.get(str(partition)) for partition in start.turns}
@@ -58,6 +60,8 @@ class Pass:
             for delivery in self._within_lease(deliveries) if self.lease else deliveries:
                 if delivery.cursor is None:
                     continue
+                if hand_over and delivery.samples:
+                    delivery = delivery._replace(batch=hand_over(delivery.batch))
                 self.state_before, self.state = (
                     self.state,
                     self.state.advance(delivery.partition, delivery.cursor),

@@ -19,10 +19,11 @@ from shardscope.pipeline.passes import Pass
 from shardscope.pipeline.receipts import receipt_of
 from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.receipt import Receipt
-from shardscope.pytorch import commits
+from shardscope.pytorch import commits, cuda
 from shardscope.pytorch.ballot import StoreBallot, ballot_for
 from shardscope.pytorch.dataset import StreamingDataset, core_of, runs_as_it_is
 from shardscope.pytorch.exiting import closed_at_exit
+from shardscope.pytorch.placing import Parcel, Placing, checked_device
 from shardscope.pytorch.running import Running, seeds_batches
 from shardscope_telemetry.emit import trainer, watched
 
@@ -66,13 +67,19 @@ class _EpochSampler(torch.utils.data.Sampler[None]):
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """Takes torch's arguments. Over anything but a StreamingDataset it only adds the timing.
+    """Takes torch's arguments. Over anything but a StreamingDataset it only adds the timing and `device`.
 
     `process_group` holds the ranks that must agree on an epoch's end: by default all.
+    `device` is where the batches' tensors arrive.
     """
 
     def __init__(
-        self, dataset: torch.utils.data.Dataset[Any], *args: Any, process_group: Any = None, **kwargs: Any
+        self,
+        dataset: torch.utils.data.Dataset[Any],
+        *args: Any,
+        process_group: Any = None,
+        device: torch.device | str | int | None = None,
+        **kwargs: Any,
     ) -> None:
         if isinstance(dataset, StreamingDataset) and kwargs.get("shuffle"):
             raise ConfigurationError("Pass shuffle=True to the StreamingDataset, not to the DataLoader.")
@@ -88,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             )
         if core:
             commits.compare(core)
-        self.process_group = process_group
+        self.process_group, self.device = process_group, checked_device(device)
         self._tracker: Tracker | None = None
         self._running, self._plain_passes = Running(), 0
         self._accelerated: accelerate.Accelerated | None = None
@@ -232,25 +239,28 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if tracker.resuming:
             tracker.follow(running)
         name, epoch = running.pipeline.name, running.state.epoch
+        placing = Placing(checked_device(self.device), self.pin_memory, from_workers=self.num_workers > 0)
+        batches = self._batches(tracker, running, placing if placing.has_work else None)
         timed = trainer.timed_pass(
-            self._batches(tracker, running), name, epoch, running.delivered_all, self.num_workers
+            batches, name, epoch, running.delivered_all, self.num_workers, cuda.InUse(placing.device)
         )
         yield from self._placed(timed, running.delivered_all)
 
     def _placed(self, batches: Iterator[Any], is_last: Callable[[], bool]) -> Iterator[Any]:
         return self._accelerated.batches(batches, is_last) if self._accelerated else batches
 
-    def _deliveries(self, running: Pass) -> Generator[Delivery, None, None]:
+    def _deliveries(self, running: Pass, placing: Placing | None = None) -> Generator[Delivery, None, None]:
         run, ballot = (
-            functools.partial(self._running.deliveries, self, running.pipeline),
+            functools.partial(self._running.deliveries, self, running.pipeline, placing),
             self._ballot(running),
         )
         with ballot.attended() if ballot else contextlib.nullcontext():
-            yield from running.batches(run, seeds_batches(self, running.pipeline), ballot)
+            seeding = seeds_batches(self, running.pipeline)
+            yield from running.batches(run, seeding, ballot, placing.hand_over if placing else None)
 
-    def _batches(self, tracker: Tracker, running: Pass) -> Iterator[Any]:
+    def _batches(self, tracker: Tracker, running: Pass, placing: Placing | None) -> Iterator[Any]:
         epoch_choices = tracker.dataset.epoch_choices
-        with contextlib.closing(self._deliveries(running)) as deliveries:
+        with contextlib.closing(self._deliveries(running, placing)) as deliveries:
             for delivery in deliveries:
                 if not tracker.resuming:  # a state that is loaded inside the loop is for the next pass
                     tracker.follow(running)
@@ -261,15 +271,21 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _plain_pass(self) -> Iterator[Any]:
         core = core_of(self.dataset) if isinstance(self.dataset, StreamingDataset) else None
+        placing = Placing(checked_device(self.device), pin_memory=False, from_workers=self.num_workers > 0)
 
         def batches() -> Iterator[Any]:
-            yield from super(DataLoader, self).__iter__()
+            made = super(DataLoader, self).__iter__()  # torch pins them, if it is asked to
+            yield from (placing.hand_over(Parcel(each)) for each in made) if placing.has_work else made
             self._plain_passes += 1
             if core:
                 core.move_to(core.epoch + 1)
 
         name = core.pipeline.name if core else type(self.dataset).__name__
         timed = trainer.timed_pass(
-            watched.classified(batches(), name), name, self._plain_passes, workers=self.num_workers
+            watched.classified(batches(), name),
+            name,
+            self._plain_passes,
+            workers=self.num_workers,
+            device=cuda.InUse(placing.device),
         )
         return self._placed(timed, lambda: False)

@@ -14,8 +14,8 @@ from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
 from shardscope.pipeline.streams import calls_user_code
 from shardscope.plan import stable
+from shardscope.pytorch.placing import Parcel, Placing
 from shardscope.pytorch.settings_in_force import describe
-from shardscope.workers import torch_internals
 from shardscope.workers.pool import Pool
 from shardscope.workers.process import Setup
 from shardscope_telemetry.emit import events
@@ -39,11 +39,11 @@ class Running:
         self,
         loader: DataLoader[Any],
         pipeline: Pipeline,
+        placing: Placing | None,
         assignment: Assignment,
         on_arrival: Callable[[Delivery], None] | None,
     ) -> Generator[Delivery, None, None]:
         describe(loader, pipeline, assignment.state.layout)
-        pin = torch_internals.pinner() if loader.pin_memory else None
         collation = Collation(
             loader.collate_fn, default_collate, loader.batch_size is not None, pipeline.gives_batches
         )
@@ -51,11 +51,20 @@ class Running:
         def arrived(delivery: Delivery) -> Delivery:
             if on_arrival:
                 on_arrival(delivery)
-            return delivery._replace(batch=pin(delivery.batch)) if pin else delivery
+            return (
+                delivery._replace(batch=Parcel(delivery.batch)) if placing and delivery.samples else delivery
+            )
 
         if loader.num_workers:
             pool = self._pool(loader, pipeline, collation, assignment)
-            yield from pool.run(assignment, arrived, loader.timeout, getattr(loader, "in_order", True))
+            yield from pool.run(
+                assignment,
+                arrived,
+                loader.timeout,
+                getattr(loader, "in_order", True),
+                placing.stock.take if placing and placing.stock else None,
+                placing.comes_next if placing and placing.device else None,
+            )
             return
         with contextlib.closing(deliveries(pipeline, assignment, collation)) as made:
             # The user's own collate_fn may fill the same buffer for every batch.

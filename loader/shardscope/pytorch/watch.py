@@ -1,15 +1,25 @@
 """`watch()`: waiting time and a verdict for any loader."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar, cast
 
 from shardscope.errors import ConfigurationError
 from shardscope_telemetry import settings
 from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit.idle import FindDevice, no_device
 from shardscope_telemetry.emit.trainer import timed_pass
 from shardscope_telemetry.emit.watched import classified
 
 T = TypeVar("T")
+
+
+def _gpu_in_use() -> FindDevice:
+    if "torch" not in sys.modules:  # which takes seconds to import
+        return no_device
+    from shardscope.pytorch.cuda import InUse
+
+    return InUse()
 
 
 class Watched(Generic[T]):
@@ -24,7 +34,9 @@ class Watched(Generic[T]):
         if not settings.enabled():
             return iter(self._loader)
         self._passes += 1
-        return timed_pass(classified(self._loader, self._name), self._name, self._passes - 1)
+        return timed_pass(
+            classified(self._loader, self._name), self._name, self._passes - 1, device=_gpu_in_use()
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -15,7 +15,7 @@ from typing import Any
 from shardscope.pipeline.context import SharedInHand
 from shardscope.pipeline.deliveries import Assignment, Delivery
 from shardscope.workers import process
-from shardscope.workers.handover import Packed, SharedMemory
+from shardscope.workers.handover import Packed, Room, SharedMemory
 from shardscope_telemetry.emit.monitor import Monitor
 
 
@@ -29,6 +29,7 @@ class Inbox:
 
     serial: int
     on_arrival: Callable[[Delivery], Delivery]
+    room: Room | None = None
     items: deque[tuple[Delivery | BaseException, bool]] = field(default_factory=deque)
 
 
@@ -124,7 +125,7 @@ class Worker:
     def _opened(self, inbox: Inbox, item: Packed | process.Failure) -> Delivery | BaseException:
         try:
             if isinstance(item, Packed):
-                return inbox.on_arrival(Delivery(*self._memory.unpack(item)))
+                return inbox.on_arrival(Delivery(*self._memory.unpack(item, inbox.room)))
             error: BaseException = pickle.loads(item.error)
             error.__cause__ = WorkerTracebackError(f"in worker {self.number}:\n{item.traceback}")
             return error

@@ -13,7 +13,7 @@ import os
 import pickle
 import tempfile
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -35,6 +35,15 @@ _WORTH_MAPPING = 16 << 20  # beyond this, mapped pages would count against the w
 class Packed(NamedTuple):
     sizes: list[int]  # of the pickle, and then of each array's memory
     at: int | bytes  # where they lie in a row in the shared memory; or they themselves
+    tensors: Sequence[int] = ()  # which of the arrays are large tensors
+
+
+# Given the sizes of a batch's large tensors, the bytes to receive each into, or None for ordinary memory.
+Room = Callable[[Sequence[int]], Sequence[torch.Tensor | None]]
+
+
+class _TensorBytes(np.ndarray):
+    """Tells a tensor's memory from a NumPy array's."""
 
 
 class SharedMemory:
@@ -69,22 +78,29 @@ class SharedMemory:
         pickler = pickle.Pickler(pieces, 5, buffer_callback=arrays.append)
         pickler.dispatch_table = copyreg.dispatch_table | _REDUCERS
         pickler.dump(value)
-        sizes = [pieces.size]
-        for array in arrays:
+        sizes, tensors = [pieces.size], []
+        for number, array in enumerate(arrays):
             pieces.write(array)
             sizes.append(len(pieces[-1]))
+            if sizes[-1] >= _WORTH_SHARING and isinstance(memoryview(array).obj, _TensorBytes):
+                tensors.append(number)
         at = self._written_at(pieces) if pieces.size >= _WORTH_SHARING else None
         if at is None and pieces.size >= _WORTH_SHARING:
             stages.count_shared_memory_miss()
-        return Packed(sizes, b"".join(pieces) if at is None else at)
+        return Packed(sizes, b"".join(pieces) if at is None else at, tensors)
 
-    def unpack(self, packed: Packed) -> Any:
-        sizes, at = packed
+    def unpack(self, packed: Packed, room: Room | None = None) -> Any:
+        sizes, at, tensors = packed
         try:
+            given = (
+                dict(zip(tensors, room([sizes[1 + n] for n in tensors]), strict=True))
+                if room and tensors
+                else {}
+            )
             data = self._mapped(at, at + sum(sizes)) if isinstance(at, int) else memoryview(at)
             arrays, start = [], sizes[0]
-            for size in sizes[1:]:
-                arrays.append(own := new_buffer(size))
+            for number, size in enumerate(sizes[1:]):
+                arrays.append(own := new_buffer(size) if (pinned := given.get(number)) is None else pinned)
                 np.copyto(np.asarray(own), data[start : start + size])  # which lets other threads run
                 start += size
             return pickle.loads(data[: sizes[0]], buffers=arrays)
@@ -150,14 +166,16 @@ def _reduced_tensor(tensor: torch.Tensor) -> Any:
         return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.clone()  # without gaps, and with the order of its axes kept
-    data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    data: Any = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().view(_TensorBytes)
     return _tensor, (pickle.PickleBuffer(data), tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 def _tensor(
-    data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
+    data: memoryview | torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
 ) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=dtype).as_strided(shape, stride)
+    # A pinned buffer stays torch's own tensor, so that its allocator sees the copies that read from it.
+    flat = data.view(dtype) if isinstance(data, torch.Tensor) else torch.frombuffer(data, dtype=dtype)
+    return flat.as_strided(shape, stride)
 
 
 def _reduced_array(array: Any) -> Any:

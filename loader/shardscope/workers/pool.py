@@ -12,6 +12,7 @@ from shardscope.pipeline.deliveries import Assignment, Delivery
 from shardscope.workers import process
 from shardscope.workers.deaths import Deaths
 from shardscope.workers.handle import Inbox, Worker
+from shardscope.workers.handover import Room
 from shardscope_telemetry.emit import trainer
 
 _STOP_SECONDS = 1.0  # for workers to end by themselves, and so to send their last figures
@@ -39,7 +40,10 @@ class Pool:
         on_arrival: Callable[[Delivery], Delivery],
         timeout: float,
         in_order: bool,
+        room: Room | None = None,
+        comes_next: Callable[[Any], None] | None = None,
     ) -> Generator[Delivery, None, None]:
+        """`comes_next` is told of each batch before it is yielded, and of the one after if that is there."""
         cursors, turns = dict(assignment.cursors), deque(assignment.cursors)
         count, deaths, serial = self.setup.workers, Deaths(self.setup.pipeline), None
 
@@ -48,7 +52,7 @@ class Pool:
             todo = assignment._replace(
                 cursors=own, fatal=deaths.fatal, began=time.time() if deaths.in_a_row else assignment.began
             )
-            worker.start_pass(Inbox(self._serving, on_arrival), todo)
+            worker.start_pass(Inbox(self._serving, on_arrival, room), todo)
 
         try:
             while turns:
@@ -75,6 +79,10 @@ class Pool:
                     turns.append(delivery.partition)
                     cursors[delivery.partition] = delivery.cursor
                 deaths.in_a_row.pop(worker.number, None)
+                if comes_next:
+                    comes_next(delivery.batch)
+                    if turns and (ready := self._workers[turns[0] % count].inbox.items):
+                        comes_next(getattr(ready[0][0], "batch", None))
                 yield delivery
         finally:
             delivery = None  # type: ignore[assignment] # or an error would keep this frame alive through a cycle

@@ -36,14 +36,8 @@ def _stacked(batch: list[torch.Tensor], *, collate_fn_map: Any = None) -> torch.
 
 
 def pinner() -> Callable[[Any], Any] | None:
-    """What pins a batch, in any thread, for the device that is current in this one."""
+    """What pins a batch as torch's own loader does. A tensor that is pinned already stays as it is."""
     if not torch.accelerator.is_available() or str(torch.accelerator.current_accelerator()) == "mps":
         warnings.warn("pin_memory=True has no effect, since no accelerator here can use it.", stacklevel=2)
         return None
-    device = torch.accelerator.current_device_index()
-
-    def pinned(batch: Any) -> Any:
-        torch.accelerator.set_device_index(device)
-        return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
-
-    return pinned
+    return pin_memory.pin_memory

@@ -50,6 +50,8 @@ class Observer:
         self._reports: deque[Report] = deque(maxlen=4096)
         self._window, self._history = Window(), StoreHistory()
         self._seen: dict[tuple[int, int], tuple[float, _Sight]] = {}  # how much of each wait is in pieces
+        # The parts of waits that a device may hide: from when, until when, and what was seen.
+        self._held = defaultdict[tuple[int, int], list[tuple[float, float, _Sight]]](list)
         self._pieces = defaultdict[str, list[tuple[int, float, _Sight]]](list)  # by dataset, with their step
         self._logs = defaultdict[str, StepLog](StepLog)
         self._long_calls = defaultdict[tuple[str, bool], deque[float]](lambda: deque(maxlen=16))
@@ -71,12 +73,14 @@ class Observer:
         # Those under way come first, so that none is seen after it has been taken as finished.
         under_way = [wait for each in current.passes.copy() if (wait := each())]
         finished = [current.finished_waits.popleft() for _ in range(len(current.finished_waits))]
-        for key, dataset, step, seconds, stage in finished:
+        for (key, dataset, step, seconds, stage), lost in finished:
             booked, sight = self._seen.pop(key, (0.0, _Sight(stage) if stage else _UNSEEN))
-            if seconds > booked:
-                self._pieces[dataset].append((step, seconds - booked, sight))
+            hidden = max(seconds - lost, 0.0)  # a device is idle at the end of a wait, not at its start
+            for start, end, seen in (*self._held.pop(key, ()), (booked, hidden + lost, sight)):
+                if (more := end - max(start, hidden)) > 0:
+                    self._pieces[dataset].append((step, more, seen))
         for wait in under_way:
-            if all(wait.key != each[0] for each in finished):
+            if all(wait.key != each[0] for each, _ in finished):
                 self._sight(wait, processes)
 
     def waited(self) -> float:
@@ -121,8 +125,10 @@ class Observer:
         else:
             sight = _Sight(wait.stage)
         self._seen[wait.key] = max(wait.seconds, booked), sight
-        if wait.seconds > booked:
-            self._pieces[wait.dataset].append((wait.step, wait.seconds - booked, sight))
+        if (held := min(wait.seconds, wait.unsure)) > booked:
+            self._held[wait.key].append((booked, held, sight))
+        if (more := wait.seconds - max(booked, held)) > 0:
+            self._pieces[wait.dataset].append((wait.step, more, sight))
 
     def _digest(self, report: Report) -> None:
         self._window.take(report)

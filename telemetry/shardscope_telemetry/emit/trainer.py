@@ -2,8 +2,10 @@
 
 Loaders may be zipped, wrapped, or read inside another's step. Each moment of a thread still counts once:
 for the innermost pass that is being waited for, or else as the step of those whose batches are in use.
+On a GPU, the part of a wait that it worked through counts as the step too.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -16,12 +18,15 @@ from typing import Any, Literal, TypeVar
 
 from shardscope_telemetry.catalogue import (
     BATCHES,
+    DEVICE_IDLE,
     EPOCH,
     TRAINER_STEP,
     TRAINER_WAIT,
     TRAINER_WAITING,
 )
 from shardscope_telemetry.emit import events, profiler, stages
+from shardscope_telemetry.emit.idle import FindDevice, Gaps, no_device
+from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.findings import ending_of
 from shardscope_telemetry.loaders import Setup, loaders
 from shardscope_telemetry.wire.status import Maker, Wait, live
@@ -34,6 +39,7 @@ class _Timeline:
         self.charged_until = perf_counter()
         self.waiting: list[_Timer] = []  # outermost first
         self.stepping: list[_Timer] = []  # in the order that their batches came
+        self.gaps = Gaps()
 
 
 _of_thread = threading.local()
@@ -43,11 +49,11 @@ _serials = itertools.count()
 class _Timer:
     """One pass's part of its thread's time."""
 
-    def __init__(self, dataset: str) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: str, device: FindDevice) -> None:
+        self._dataset, self._device = dataset, device
         self._line: _Timeline = vars(_of_thread).setdefault("timeline", _Timeline())
-        self._waits, self._steps, self._batches = (
-            events.tally(each, dataset=dataset) for each in (TRAINER_WAIT, TRAINER_STEP, BATCHES)
+        self._waits, self._steps, self._batches, self._idle = (
+            events.tally(each, dataset=dataset) for each in (TRAINER_WAIT, TRAINER_STEP, BATCHES, DEVICE_IDLE)
         )
         self._live, self._clock = live.get(), stages.clock()
         self._live.batches.setdefault(dataset, 0)
@@ -59,6 +65,7 @@ class _Timer:
         self._live.makers.add(self._own_thread)
         self._live.passes.add(self._wait)
         self._seconds = 0.0  # of the wait or step under way
+        self._hidden = 0.0  # waiting that the device worked through, and that no step has taken yet
         self._asked = self._received = math.inf
         self._drew_on_another = False
 
@@ -67,6 +74,8 @@ class _Timer:
         return self._seconds + perf_counter() - line.charged_until if line.waiting[-1:] == [self] else 0.0
 
     def ask(self) -> None:
+        if not self._line.waiting:
+            self._line.gaps.begin(self._device)
         self._asked = self._end_step()
         if waiting := self._line.waiting:
             loaders.get().parts[waiting[-1]._dataset].add(self._dataset)
@@ -79,12 +88,11 @@ class _Timer:
         line = self._line
         self._received = self._charge()
         line.waiting.remove(self)
-        self._end_wait()
-        if self._drew_on_another:
-            # The inner loader has counted this batch, so book only the wrapper's own time, as a transform.
-            self._waits.row[-1] += self._seconds
-        else:
-            self._waits.add(self._seconds)
+        # If an inner loader has counted this batch, only the wrapper's own time is booked, as a transform.
+        self._end_wait(counts=not self._drew_on_another)
+        if line.gaps.open and not line.waiting:
+            line.gaps.end(self._device, is_last=False)
+        if not self._drew_on_another:
             self._batches.add()
             self._live.batches[self._dataset] += 1
             line.stepping.append(self)
@@ -96,11 +104,10 @@ class _Timer:
         self._end_step()
         if self in self._line.waiting:  # for an error, or for the news that the pass is over
             self._line.waiting.remove(self)
-            self._end_wait()
-            if failed:
-                self._waits.add(self._seconds)
-            else:
-                self._waits.row[-1] += self._seconds
+            self._end_wait(counts=failed)
+        if not self._line.waiting:
+            self._line.gaps.end(self._device, is_last=True)
+        self._steps.row[-1] += max(self._hidden, 0.0)
         self._live.passes.discard(self._wait)
         self._live.makers.discard(self._own_thread)
         self._own_thread.ended = True
@@ -109,32 +116,55 @@ class _Timer:
     def _wait(self) -> Wait | None:
         """The wait under way, for another thread."""
         number, maker, stage, step = self._number, self.awaited, self.known_stage, self._step()
-        seconds = self.current_wait()
+        seconds, gaps = self.current_wait(), self._line.gaps
+        unsure = gaps.unsure_seconds if gaps.open else 0.0
         if not seconds or number != self._number:
             return None
-        return Wait((self._serial, number), self._dataset, step, seconds, stage, maker or self._own_thread)
+        key = self._serial, number
+        return Wait(key, self._dataset, step, seconds, stage, maker or self._own_thread, unsure)
 
     def _step(self) -> int:
         return self._live.batches[self._dataset] // self._live.batches_per_step
 
-    def _end_wait(self) -> None:
-        key = self._serial, self._number
-        self._live.finished_waits.append((key, self._dataset, self._step(), self._seconds, self.known_stage))
+    def _end_wait(self, counts: bool) -> None:
+        wait = (self._serial, self._number), self._dataset, self._step(), self._seconds, self.known_stage
+        if gap := self._line.gaps.open:
+            gap.waits.append((self._seconds, functools.partial(self._book_idle, wait, counts)))
+        else:
+            self._book(wait, counts, self._seconds)
         self._number += 1
         self.awaited, self.known_stage = None, ""
         if self._range is not None:
             profiler.end(self._range)
             self._range, self._clock.profiled = None, bool(self._line.waiting)
 
+    def _book(self, wait: tuple[Any, ...], counts: bool, lost: float) -> None:
+        self._live.finished_waits.append((wait, lost))
+        if counts:
+            self._waits.add(lost)
+        else:
+            self._waits.row[-1] += lost
+
+    def _book_idle(self, wait: tuple[Any, ...], counts: bool, idle: float) -> None:
+        self._book(wait, counts, idle)
+        self._idle.add(idle)
+        hidden = Wait(*wait).seconds - idle  # below 0 if the device also waited for the batch to be copied
+        if counts and not self._own_thread.ended:
+            self._hidden += hidden
+        else:
+            self._steps.row[-1] += max(hidden, 0.0)
+
     def _end_step(self) -> float:
         now = self._charge()
         if self in self._line.stepping:
             self._line.stepping.remove(self)
-            self._steps.add(self._seconds)
+            seconds, self._seconds, self._hidden = self._seconds + self._hidden, 0.0, 0.0
+            if seconds < 0:
+                seconds, self._hidden = 0.0, seconds
+            self._steps.add(seconds)
             self._live.turns.append(
                 (self._dataset, self._live.batches[self._dataset] - 1, self._asked, self._received, now)
             )
-            self._seconds = 0.0
         return now
 
     def _charge(self) -> float:
@@ -177,6 +207,7 @@ def timed_pass(
     epoch: int,
     is_complete: Callable[[], bool] = lambda: False,
     workers: int = 0,
+    device: FindDevice = no_device,
 ) -> Iterator[T]:
     """One pass over `batches`. Starting the iterator, and so the workers, counts as waiting.
 
@@ -186,7 +217,7 @@ def timed_pass(
     loaders.get().workers[dataset] = workers
     span = events.Span(EPOCH, events.application_span(), dataset=dataset, epoch=epoch)
     events.set_epoch(dataset, span.context)
-    timer = _Timer(dataset)
+    timer = _Timer(dataset, device if runtime.get().enabled else no_device)
     events.set_gauge(TRAINER_WAITING, timer.current_wait, span, dataset=dataset)
     live.get().failure = None
     is_finalizing = sys.is_finalizing  # a pass left open is closed after this module's names have gone

@@ -20,6 +20,7 @@ NOTICEABLE_SHARE, NOTICEABLE_BRIEF_SHARE = 0.10, 0.25
 LEAST_SECONDS = 0.01
 _STOPPED_SECONDS = 2.0  # a wait under way that is this long leads the verdict, however well the run has gone
 _RECENT_SECONDS = 300.0
+_MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
 _NOTHING = Blame("none", "none", "", 0.0)
 
 
@@ -86,6 +87,7 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     room = capacity(ledger, facts.setup(ledger))
     lines = [
         f"{waited:.1f} s of waiting and {stepped:.1f} s of training steps, over {stats.batches:,} batches.",
+        _MEASURED_ON_DEVICE if _is_on_device(ledger) else "",
         *([own.sentence] if lead is not own and own.blame.cause != "none" else []),
         *found.evidence,
         *named[1:],
@@ -120,16 +122,22 @@ def _is_noticeable(seconds: float, share: float) -> bool:
     return share >= (NOTICEABLE_SHARE if seconds >= 1 else NOTICEABLE_BRIEF_SHARE)
 
 
+def _is_on_device(ledger: Ledger) -> bool:
+    return ledger.total(metrics.DEVICE_IDLE) > 0
+
+
 def _own(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: float, share: float) -> _Lead:
     if not _is_noticeable(waited, share):
         ended_badly = evidence.ending(facts.ending)
-        calm = f"Data is not the bottleneck: the trainer waited {share:.0%} of the time."
+        who = "the GPU waited for it" if _is_on_device(ledger) else "the trainer waited"
+        calm = f"Data is not the bottleneck: {who} {share:.0%} of the time."
         return _Lead(_NOTHING, "" if ended_badly else calm)
     if waited < LEAST_SECONDS or not stages:
         return _Lead(_NOTHING, "No verdict yet: there has been too little waiting to tell its cause.")
     found = blame(ledger, stages, facts)
     rest = f" ({share:.0%} waiting in all)." if share * (1 - found.part) >= 0.01 else "."
-    return _Lead(found, f"Waiting on {found.name} {share * found.part:.0%} of the time{rest}")
+    opening = "The GPU is idle, waiting on" if _is_on_device(ledger) else "Waiting on"
+    return _Lead(found, f"{opening} {found.name} {share * found.part:.0%} of the time{rest}")
 
 
 def _failure(stages: Mapping[str, float], facts: Facts) -> _Lead | None:

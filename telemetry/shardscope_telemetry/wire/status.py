@@ -76,6 +76,7 @@ class Wait(NamedTuple):
     seconds: float
     stage: str = ""  # where the trainer itself knows it, or "other_rank"
     maker: Maker | None = None
+    unsure: float = 0.0  # the seconds at its start that a device may turn out to have worked through
 
 
 class Live:
@@ -84,7 +85,8 @@ class Live:
     def __init__(self) -> None:
         self.makers: set[Maker] = set()
         self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
-        self.finished_waits: deque[tuple[Any, ...]] = deque(maxlen=1 << 16)  # the fields of a `Wait`
+        # The fields of a `Wait`, and the seconds that it cost.
+        self.finished_waits: deque[tuple[tuple[Any, ...], float]] = deque(maxlen=1 << 16)
         # The latest, for the trace: see `record.Timings`.
         self.turns: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)

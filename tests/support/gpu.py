@@ -1,0 +1,96 @@
+"""A simulated GPU: a queue that runs behind the host, and whose idle time is known."""
+
+import threading
+from dataclasses import dataclass
+from time import perf_counter, sleep
+
+import torch
+
+from shardscope.pytorch import cuda, pinned
+
+
+@dataclass
+class Copies:
+    done_at: float
+    sources: list
+    as_sent: list
+
+
+class SimulatedGpu:
+    """Marks are the times at which it reaches them. Copies hold rubbish until they are claimed."""
+
+    where = torch.device("cpu")
+
+    def __init__(self):
+        self.is_capturing, self.copy_seconds, self.reserved = False, 0.0, [0, 1 << 20]
+        self.busy_seconds = self._busy_until = 0.0
+        self.calls, self.threads, self.pinned_anew = [], set(), 0
+        self._pinned = []
+
+    def install(self, patch):
+        """As "cuda:1", while the current device is another."""
+        answers = {
+            "is_initialized": lambda: True,
+            "is_current_stream_capturing": lambda: self.is_capturing,
+            "device_count": lambda: 2,
+            "current_device": lambda: 0,
+            "memory_reserved": lambda index: self.reserved[index],
+        }
+        for name, answer in answers.items():
+            patch.setattr(torch.cuda, name, answer)
+        patch.setattr(cuda, "_gpu", {1: self}.__getitem__)
+        patch.setattr(pinned, "allocate", self.allocate)
+        return self
+
+    def launch(self, seconds):
+        self._busy_until = max(self._busy_until, perf_counter()) + seconds
+        self.busy_seconds += seconds
+
+    def synchronize(self):
+        sleep(max(self._busy_until - perf_counter(), 0))
+        # A sleep ends late on a busy machine. The step is taken to have lasted that long.
+        late = perf_counter() - self._busy_until
+        self.busy_seconds, self._busy_until = self.busy_seconds + late, self._busy_until + late
+
+    def allocate(self, size):
+        self._called("allocate")
+        self._pinned.append(torch.empty(size, dtype=torch.uint8))
+        return self._pinned[-1]
+
+    def is_pinned(self, tensor):
+        return any(tensor.untyped_storage() is each.untyped_storage() for each in self._pinned)
+
+    def mark(self):
+        self._called("mark")
+        return max(self._busy_until, perf_counter())
+
+    def has_reached(self, mark):
+        self._called("has_reached")
+        return mark <= perf_counter()
+
+    def seconds_between(self, earlier, later):
+        assert self.has_reached(earlier) and self.has_reached(later)
+        return later - earlier
+
+    def pinned(self, tensor, may_change):
+        self._called("pinned")
+        if self.is_pinned(tensor) and not may_change:
+            return tensor
+        self.pinned_anew += 1
+        return tensor.clone()
+
+    def start_copies(self, pinned):
+        self._called("start_copies")
+        copies = Copies(perf_counter() + self.copy_seconds, pinned, [each.clone() for each in pinned])
+        return [torch.full_like(each, 77) for each in pinned], copies
+
+    def claim(self, copies, filled):
+        self._called("claim")
+        self._busy_until = max(self._busy_until, filled.done_at)
+        for copy, source, as_sent in zip(copies, filled.sources, filled.as_sent, strict=True):
+            assert torch.equal(source, as_sent), "the source changed while it was being copied"
+            copy.copy_(source).is_on_gpu = True
+
+    def _called(self, name):
+        self.calls.append(f"{name} in a capture" if self.is_capturing else name)
+        self.threads.add(threading.current_thread())
