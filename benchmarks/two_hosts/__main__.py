@@ -134,7 +134,7 @@ def findings(folder, prometheus):
     for name, host in fired:
         yield host == victim.name, f"{name} named the host {host!r}"
     told = report(folder, "--run=two-hosts~1")
-    yield "rank 1 on node-b" in told, f"the report of the first launch says: {told.splitlines()[0]}"
+    yield told.startswith("Rank 1 on node-b"), f"the first launch's report says: {told[:100]}..."
 
 
 def main():

@@ -1,13 +1,18 @@
 """Verdicts on a run from its ranks' records."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import Diagnosis, judge
 from shardscope_telemetry.record import RankRecord
+from shardscope_telemetry.redact import printable
 from shardscope_telemetry.steps import JobLoss, job_loss
 from shardscope_telemetry.totals import member_of
+
+_LOST_PEER = re.compile(r"gloo/transport|NCCL|^Dist\w*Error")
 
 
 def loss_of(records: Sequence[RankRecord]) -> JobLoss | None:
@@ -34,4 +39,22 @@ def judge_run(records: Sequence[RankRecord]) -> tuple[RankRecord, Diagnosis]:
         chosen = next(each for each in records if each.rank == job.laggards[0].rank)
     else:
         chosen = max(records, key=lambda each: each.ledger.total(catalogue.TRAINER_WAIT))
-    return chosen, judge_record(chosen, job)
+    found = judge_record(chosen, job)
+    if silent := _fell_silent_first(records):
+        others = f" and {len(silent) - 1} more" * (len(silent) > 1)
+        lead = f"Rank {silent[0].rank} on {silent[0].host}{others} fell silent first, as when killed."
+        advice = f"{silent[0].host}'s kernel log and the launcher's, for why rank {silent[0].rank} went"
+        found = dataclasses.replace(
+            found, verdict=f"{printable(lead)} {found.verdict}", advice=(printable(advice),)
+        )
+    return chosen, found
+
+
+def _fell_silent_first(records: Sequence[RankRecord]) -> list[RankRecord]:
+    """A killed rank records no ending. The others then fail in a collective, or the launcher signals them."""
+    endings = [each.ending for each in records if each.ending.outcome in ("failed", "signal")]
+    first = min(endings, key=lambda each: each.time, default=None)
+    if first is None or (first.outcome == "failed" and not _LOST_PEER.search(first.error)):
+        return []
+    silent = (each for each in records if each.ending.outcome == "unknown" and each.updated < first.time)
+    return sorted(silent, key=lambda each: each.updated)
