@@ -12,6 +12,15 @@ def panels(board):
     return [panel for panel in BOARDS[board]["panels"] if panel["type"] != "row"]
 
 
+def panel_of(board, title):
+    (found,) = [panel for panel in panels(board) if panel["title"] == title]
+    return found
+
+
+def marks(board):
+    return {each["name"]: each["target"]["expr"] for each in BOARDS[board]["annotations"]["list"]}
+
+
 def queries(board=None):
     """(board, panel title, PromQL) for every query."""
     return [
@@ -24,11 +33,21 @@ def queries(board=None):
 
 
 def query_of(board, title):
-    return next(query for _, found, query in queries(board) if found == title)
+    return panel_of(board, title)["targets"][0]["expr"]
 
 
-def filled(board, query, window, **chosen):
-    """Variables that are not `chosen` are at All."""
-    values = {each["name"]: each.get("allValue") for each in BOARDS[board]["templating"]["list"]}
-    values |= {"__rate_interval": window, "__range": window, **chosen}
-    return re.sub(r"\$(\w+)", lambda match: values[match[1]], query)
+def column_of(heading):
+    """The query behind a column of numbers in Fleet's table."""
+    table = panel_of("fleet", "Runs, the worst first")
+    (names,) = [
+        each["options"]["renameByName"] for each in table["transformations"] if each["id"] == "organize"
+    ]
+    (query,) = [each["expr"] for each in table["targets"] if names.get(f"Value #{each['refId']}") == heading]
+    return query
+
+
+def filled(query, span="15m", **chosen):
+    """For a time range of that `span`, and scrapes 15 s apart. Variables that are not `chosen` are at All."""
+    values = {each["name"]: each.get("allValue") for each in BOARDS["overview"]["templating"]["list"]}
+    values |= {"__interval": "15s", "__rate_interval": "1m", "__range": span, **chosen}
+    return re.sub(r"\$([a-z_]+)", lambda match: values[match[1]], query)

@@ -10,9 +10,11 @@ import pytest
 import yaml
 
 from shardscope.drill import servers
+from shardscope_dashboards import INHIBIT_RULES
 from tests.dashboards.grafana import BOARDS
 from tests.dashboards.programs import alertmanager_program, compose_services, promtool
-from tests.support import REPOSITORY
+from tests.dashboards.simulation import GROUPS
+from tests.support import REPOSITORY, wait_until
 
 DOCKERFILE = (REPOSITORY / "Dockerfile").read_text()
 
@@ -142,15 +144,39 @@ def test_promtool_accepts_the_prometheus_config_laid_out_as_in_its_container(ser
     assert "rules found" in promtool("check", "config", tmp_path / config_path(service).lstrip("/"))
 
 
-def test_alertmanager_sends_only_critical_alerts_to_the_pager(services):
-    with servers.server(alertmanager_program(), config(services["alertmanager"]), *servers.ALONE) as url:
-        alerts = [{"labels": {"severity": severity}} for severity in ("critical", "warning")]
+# The alerts that fire together in a run, and the one that someone is told of, and how.
+INCIDENTS = {
+    "issuer": ("CredentialRefreshFailing CredentialsExpiring NoProgress StreamFailed RetryStorm", "pager"),
+    "outage": ("NoProgress RetryStorm WatchdogStorm RankMissing", "pager"),
+    "leak": ("MemoryRunningOut WorkersDying TrainingStarved", "pager"),
+    "crashes": ("CrashLoop StreamFailed RankMissing", "pager"),
+    "throttling": ("RetryStorm TrainingStarved StragglerRank", "tickets"),
+    "straggler": ("StragglerRank TrainingStarved", "tickets"),
+    "starved": ("TrainingStarved", "tickets"),
+}
+
+
+def test_alertmanager_passes_on_one_alert_of_each_incident_and_pages_only_for_critical_ones(services):
+    settings = config(services["alertmanager"])
+    assert settings["inhibit_rules"] == yaml.safe_load(INHIBIT_RULES.read_text())["inhibit_rules"]
+    severities = {rule.get("alert"): rule.get("labels") for rule in GROUPS[0]["rules"]}
+    alerts = [
+        {"labels": {"alertname": f"Shardscope{name}", "run": run, **severities[f"Shardscope{name}"]}}
+        for run, (names, _) in INCIDENTS.items()
+        for name in names.split()
+    ]
+    first = {(run, f"Shardscope{names.split()[0]}", to) for run, (names, to) in INCIDENTS.items()}
+    with servers.server(alertmanager_program(), settings, *servers.ALONE) as url:
         headers = {"Content-Type": "application/json"}
         post = urllib.request.Request(f"{url}/api/v2/alerts", json.dumps(alerts).encode(), headers)
         urllib.request.urlopen(post).close()
-        with urllib.request.urlopen(f"{url}/api/v2/alerts") as reply:
-            routed = {each["labels"]["severity"]: each["receivers"] for each in json.load(reply)}
-    assert routed == {"critical": [{"name": "pager"}], "warning": [{"name": "tickets"}]}
+
+        def passed_on():
+            with urllib.request.urlopen(f"{url}/api/v2/alerts?inhibited=false") as reply:
+                found = [(each["labels"], each["receivers"]) for each in json.load(reply)]
+            return {(labels["run"], labels["alertname"], to["name"]) for labels, (to,) in found}
+
+        wait_until(lambda: passed_on() == first)
 
 
 def test_the_scrape_configs_in_the_docs_are_valid(tmp_path):

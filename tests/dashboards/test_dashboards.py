@@ -4,11 +4,14 @@ import re
 
 import pytest
 
-from shardscope_dashboards import DASHBOARDS, RULES
+from shardscope_dashboards import DASHBOARDS
 from shardscope_telemetry import catalogue
-from tests.dashboards.grafana import BOARDS, filled, panels, queries, query_of
-from tests.dashboards.simulation import MINUTE, Rank, gives, promtool_test
-from tests.support import run_python
+from tests.dashboards.grafana import BOARDS, marks, panel_of, panels, queries
+from tests.dashboards.simulation import GROUPS
+
+RECORDED = {rule["record"]: rule["expr"] for group in GROUPS for rule in group["rules"] if "record" in rule}
+RECORDING = r"\w+:shardscope_\w+:\w+"
+METRIC = r"(?<!:)\b(shardscope_\w+?)(?:_bucket|_sum|_count)?\b"
 
 
 @pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # Grafana 12 provisions the first schema
@@ -22,17 +25,34 @@ def test_the_committed_files_are_what_the_generator_writes():
 
 
 def test_every_metric_in_the_catalogue_has_a_panel():
-    used = {name for *_, query in queries() for name in re.findall(r"shardscope_\w+", query)}
-    assert {re.sub("_(bucket|sum|count)$", "", name) for name in used} == set(catalogue.METRICS)
+    def metrics_behind(query):
+        recorded = (metrics_behind(RECORDED[name]) for name in set(re.findall(RECORDING, query)))
+        return set(re.findall(METRIC, query)).union(*recorded)
+
+    assert set().union(*(metrics_behind(query) for *_, query in queries())) == set(catalogue.METRICS)
 
 
-@pytest.mark.parametrize("board", ["overview", "storage", "credentials", "ranks"])
-def test_each_dashboard_has_the_variables_and_links_to_the_others(board):
+def test_each_rule_reads_only_what_is_recorded_before_it():
+    for group in GROUPS:
+        known = set()
+        for rule in group["rules"]:
+            assert set(re.findall(RECORDING, json.dumps(rule | {"record": ""}))) <= known, rule
+            known.add(rule.get("record"))
+
+
+def test_the_released_dashboards_keep_their_addresses():
+    for name in ("overview", "storage", "credentials", "ranks"):
+        assert BOARDS[name]["uid"] == f"shardscope-{name}"
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_each_dashboard_has_the_variables_the_marks_and_links_to_the_others(board):
     variables = [each["name"] for each in BOARDS[board]["templating"]["list"]]
     assert variables[:4] == ["datasource", "run", "rank", "dataset"]
     (link,) = BOARDS[board]["links"]
     assert link["type"] == "dashboards" and link["includeVars"] and link["keepTime"]
-    assert "placement" not in link
+    assert "placement" not in json.dumps([link, BOARDS[board]["annotations"]])
+    assert list(marks(board)) == ["Restarts", "Worker deaths", "Failed refreshes"]
     assert all(link["tags"] == other["tags"] for other in BOARDS.values())
     for panel in panels(board):
         for source in (panel, *panel["targets"]):
@@ -57,67 +77,27 @@ def test_each_panel_has_a_unit_a_line_on_how_to_read_it_and_a_place_of_its_own(b
 
 def test_every_selector_follows_the_variables_that_its_metric_has():
     for _, title, query in queries():
-        for name, matchers in re.findall(r"(shardscope_\w+)(\{.*?\})?", query):
-            metric = catalogue.METRICS[re.sub("_(bucket|sum|count)$", "", name)]
+        for name, matchers in re.findall(METRIC + r"(\{.*?\})?", query):
             assert 'run=~"$run", rank=~"$rank"' in matchers, title
-            assert ("$dataset" in matchers) == metric.per_dataset, title
+            assert ("$dataset" in matchers) == catalogue.METRICS[name].per_dataset, title
 
 
-def test_a_rank_that_is_stuck_shows_as_waiting_all_the_time(tmp_path):
-    query = filled("overview", query_of("overview", "Waiting for data"), "2m")
-    checks = [gives(f"{query} < bool 0.03", 4 * MINUTE, ""), gives(query, 9 * MINUTE, "")]
-    series = list(Rank().block(5 * MINUTE, 20 * MINUTE).series("scraped"))
-    promtool_test(tmp_path, [{"input_series": series, "promql_expr_test": checks}], rules=())
+def test_a_panel_that_needs_recording_rules_says_so_when_it_is_empty():
+    for board, title, query in queries():
+        if re.search(RECORDING, query):
+            assert "recording rules" in panel_of(board, title)["fieldConfig"]["defaults"]["noValue"], title
 
 
-def test_with_hundreds_of_ranks_no_panel_shows_more_than_ten_and_the_straggler_is_on_top(tmp_path):
-    ranks = [Rank(number).finish(MINUTE) for number in range(500, 700)]
-    for rank in ranks:
-        rank.set(catalogue.TRAINER_WAIT, 0.5 if rank.number == 617 else 0.01 + rank.number / 1e5)
-        rank.set(catalogue.READ_BYTES, 1e6, source="store").set(catalogue.LEASES, 1, outcome="expired")
-
-    def shown(title):
-        return filled("ranks", query_of("ranks", title), "1m")
-
-    checks = [
-        gives(f"count({filled(board, query, '1m')}) > 10", MINUTE)
-        for board, _, query in queries("ranks") + queries("credentials")
-    ]
-    for title in ("Ranks that wait most", "Worst ranks over time"):
-        checks.append(gives(f"topk(1, {shown(title)}) > bool 0.3", MINUTE, 'rank="617",run="big"'))
-    checks.append(gives(shown("Stragglers"), MINUTE, ""))
-    series = [each for rank in ranks for each in rank.series("pushed")]
-    promtool_test(tmp_path, [{"input_series": series, "promql_expr_test": checks}], rules=())
-
-
-WITHOUT_DEV_PACKAGES = """
-import sys
-sys.modules.update(grafana_foundation_sdk=None, yaml=None, torch=None)
-from shardscope.cli import main
-main()
-"""
-
-
-def write(*arguments):
-    return run_python(WITHOUT_DEV_PACKAGES, "dashboards", *arguments, check=False)
-
-
-def test_the_command_writes_dashboards_and_rules_and_keeps_edits_unless_forced(tmp_path):
-    folder = tmp_path / "new" / "folder"
-    written = json.loads(write(folder, "--json").stdout)
-    assert written["dashboards"] == [str(folder / "grafana" / f"{name}.json") for name in BOARDS]
-    assert json.loads((folder / "grafana/ranks.json").read_text()) == BOARDS["ranks"]
-    assert write(folder).returncode == 0
-
-    (folder / "alerts.yml").write_text("mine")
-    refused = write(folder)
-    assert refused.returncode == 2 and "alerts.yml" in refused.stderr and "--force" in refused.stderr
-    assert (folder / "alerts.yml").read_text() == "mine"
-    assert write(folder, "--force").returncode == 0
-    assert (folder / "alerts.yml").read_text() == RULES.read_text()
-
-
-def test_the_command_refuses_a_file(tmp_path):
-    (tmp_path / "file").write_text("mine")
-    refused = write(tmp_path / "file")
-    assert refused.returncode == 2 and "is a file" in refused.stderr
+@pytest.mark.parametrize(
+    ("board", "title"),
+    [
+        ("overview", "Wait for a batch"),
+        *itertools.product(["storage"], ["Time to first byte", "Stream rate", "Stream rate, distribution"]),
+    ],
+)
+def test_latency_panels_lead_to_the_slow_streams_whatever_their_attempts(board, title):
+    slow = panel_of("storage", "Slow streams")
+    assert f"/d/shardscope-storage?viewPanel={slow['id']}&" in panel_of(board, title)["links"][0]["url"]
+    wanted = slow["targets"][0]["query"].partition("|")[0]
+    assert "duration > ${slow}" in wanted and "attempts" not in wanted
+    assert "slow" in [each["name"] for each in BOARDS["storage"]["templating"]["list"]]

@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -30,7 +31,9 @@ def test_the_webhook_is_called_while_the_job_reads_on_old_keys_and_again_on_reco
         )
     assert result.returncode == 0, result.stderr
     outcome = json.loads(result.stdout)
-    assert outcome["summary"].startswith(f"Run {outcome['run']}, rank 0: refreshing")
+    assert outcome["summary"].startswith(
+        f"Run {outcome['run']}, rank 0 on {socket.gethostname()}: refreshing"
+    )
     assert outcome["reads_on_old_keys"] > 1
     assert "reached the webhook" in result.stderr and "resolved" in result.stderr
     assert not real_pager.raw

@@ -1,16 +1,17 @@
 """The alert rules and their runbooks.
 
-No rule fires on the absence of work: a job that has ended, or is evaluating or saving, looks like that too.
-Pushed series keep their last value for minutes after a job ends, so each rule rests on a counter or gauge
-that only a live job in trouble moves. A window is shorter than its hold, or one burst would outlast the hold.
+No rule fires on the absence of work alone: a job that has ended, or is evaluating or saving, looks like that
+too. Pushed series keep their last value for minutes after a job ends, so each rule rests on a counter or
+gauge that only a live job in trouble moves. A window is shorter than its hold, or one burst would outlast it.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
+from shardscope_dashboards.generator import figures as f
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import thresholds as t
-from shardscope_dashboards.generator.queries import RANK, Scope, aggregate
+from shardscope_dashboards.generator.queries import LONG, RANK, RUN, SHORT, Recording, first_of, minutes
 from shardscope_telemetry import catalogue as c
 
 
@@ -23,155 +24,283 @@ class Alert:
     meaning: str
     steps: tuple[str, ...]
     hold: str = ""
+    # Alerts that come earlier in the same incident. While one fires for the run, this one tells no one.
+    follows: tuple[str, ...] = ()
 
 
 def _all(*conditions: str) -> str:
     return " and ".join(f"({condition})" for condition in conditions)
 
 
-# Three minutes hold two scrapes a minute apart, and the longest pause between two attempts to get keys.
-_SHORT = Scope("3m", variables=False)
-_LONG = Scope("5m", variables=False)
+def _of_top(recording: Recording, text: str) -> str:
+    """Template text about the run's greatest series. As a label, each change of it would be a new alert."""
+    query = f'printf "topk(1, {recording}{{run=%q}})" $labels.run'
+    return "{{ range " + query + " | query }}" + text + "{{ end }}"
 
-_FAILING = f"{_SHORT.gauge(c.CREDENTIAL_FAILING, RANK)} == 1"
-_STILL_WAITING = aggregate("max", _SHORT.over("changes", _SHORT.select(c.TRAINER_WAITING)), RANK)
-# Of the clock's time, not the loop's: a pause then lowers the share, whatever happened around it.
-_WAITING = _LONG.rate(c.TRAINER_WAIT, RANK, "_sum")
+
+def _rank(labels: str) -> str:
+    return f"rank {{{{ {labels}.rank }}}}{{{{ with {labels}.host }}}} on {{{{ . }}}}{{{{ end }}}}"
+
+
+def _on_rank(text: str) -> str:
+    return "Run {{ $labels.run }}{{ if $labels.rank }}, " + _rank("$labels") + "{{ end }}: " + text
+
+
+_CAUSE = _of_top(f.CAUSE, " The cause is {{ .Labels.cause }}.")
+
+_FAILING = f"{SHORT.gauge(c.CREDENTIAL_FAILING, RANK)} == 1"
+_LOST, _RANK_LOST = (LONG.over("avg_over_time", each) for each in (f.LOST, f.RANK_LOST))
+# A long stop has its own alert, and stays in the averages for 7 minutes.
+_UNLESS_STOPPED = f"unless on (run) max_over_time({f.LONGEST_WAIT}[7m]) > {minutes(t.NO_PROGRESS)}"
+
+# When most ranks have gone, the job is ending.
+_MOST_REMAIN = f"{f.RANKS_LIVE} < {f.RANKS} and {f.RANKS_LIVE} >= {f.RANKS} / 2"
+# `LAST_BATCH` lags by its window of two minutes.
+_OUTLIVED = f"{f.GONE} + {minutes(240)} < on (run) group_left () max_over_time({f.LAST_BATCH}[1h])"
+_OTHERS_THAN_RANK_0 = f.LIVE.where('rank!="0"')  # which often stays behind to save
+
+_ISSUER_DOWN = "ShardscopeCredentialRefreshFailing"
+_STOPS = (_ISSUER_DOWN, "ShardscopeNoProgress", "ShardscopeStreamFailed", "ShardscopeCrashLoop")
+_SLOWDOWNS = ("ShardscopeRetryStorm", "ShardscopeWatchdogStorm", "ShardscopeWorkersDying")
 
 ALERTS = (
     Alert(
-        "ShardscopeCredentialRefreshFailing",
+        _ISSUER_DOWN,
         "critical",
-        _FAILING,
-        "refreshing the storage keys is failing.",
-        "The latest attempt to get keys failed. The job reads on with the keys in hand until they expire. "
-        "The alert fires on the first failure and resolves on the first success.",
+        f.with_host(_FAILING),
+        _on_rank("refreshing the storage keys is failing."),
+        "The latest attempt to get keys failed. The job reads on with the keys in hand until they expire, "
+        "and then stops. The alert fires on the first failure and resolves on the first success.",
         (
-            "See on the Credentials dashboard how long the keys last.",
-            "Read the cause in the rank's log: `unavailable` means the issuer is down or unreachable, "
-            "`rejected` that it refuses this identity.",
+            'Open "Refreshes by outcome" on the Credentials dashboard: `unavailable` means the issuer is '
+            "down or unreachable, `rejected` that it refuses this identity.",
+            'See under "Time to expiry" how long you have. If that is too little, save a checkpoint.',
             "Restore the issuer or the permission. The job retries by itself and needs no restart.",
         ),
     ),
     Alert(
         "ShardscopeCredentialsExpiring",
         "critical",
-        _all(
-            f"{m.seconds_to_expiry(_SHORT, RANK)} < {t.EXPIRY_SECONDS}",
-            _FAILING,
-            f"{_SHORT.increase(c.CREDENTIAL_REFRESHES, RANK, outcome=m.FAILED_REFRESHES)} > 0",
+        f.with_host(
+            _all(
+                f"{m.seconds_to_expiry(SHORT, RANK)} < {minutes(t.EXPIRY_SECONDS)}",
+                _FAILING,
+                f"{SHORT.increase(c.CREDENTIAL_REFRESHES, RANK, outcome=m.FAILED_REFRESHES)} > 0",
+            )
         ),
-        "the storage keys are about to expire and no refresh has succeeded.",
+        _on_rank("the storage keys are about to expire and no refresh has succeeded."),
         f"The keys expire in under {t.EXPIRY_SECONDS // 60} minutes, or have expired, and attempts to "
         "replace them keep failing. Reads will block, and then raise `CredentialsError`.",
         (
-            "Restore the issuer now.",
+            'Open "Refreshes by outcome" on the Credentials dashboard, and restore the issuer '
+            "(`unavailable`) or the permission (`rejected`) now.",
             "If that will take longer than the keys last, save a checkpoint with `loader.state_dict()`.",
             "To make later jobs wait longer for an issuer, set `Refresh(expired_seconds=...)`.",
         ),
+        follows=(_ISSUER_DOWN,),
     ),
     Alert(
         "ShardscopeNoProgress",
         "critical",
-        _all(f"{_SHORT.gauge(c.TRAINER_WAITING, RANK)} > {t.NO_PROGRESS}", f"{_STILL_WAITING} > 0"),
-        "the trainer is blocked on the loader and no batch arrives.",
+        f.with_host(f"{f.RANK_WAIT} > {minutes(t.NO_PROGRESS)}"),
+        _on_rank("the trainer is blocked on the loader and no batch arrives." + _CAUSE),
         f"The trainer has been waiting for one batch for over {t.NO_PROGRESS // 60} minutes. Time spent "
         "in a step, an evaluation or a checkpoint does not count.",
         (
-            "Read the rank's log, which says what each worker is doing while a batch is overdue.",
-            "Retries on the Storage dashboard mean an outage; time blocked on the Credentials dashboard "
-            "means there are no keys. The job goes on by itself if either ends in time.",
-            "If both are quiet, a transform is probably stuck: `py-spy dump --pid PID` shows where.",
+            'Open "Mostly because of" on the Overview dashboard. The rank to look at is beside it.',
+            "For `outage`, `throttled`, `slow_object` or `credentials`, the job goes on by itself if the "
+            "trouble ends in time. The Storage and Credentials dashboards have the details.",
+            'For `hang` or `slow_sample`, "Overdue batches" and the rank\'s log name the sample and the line '
+            "of your code. For `other_rank`, look for the rank that is missing or is not waiting.",
         ),
+        follows=(_ISSUER_DOWN, "ShardscopeCrashLoop"),
     ),
     Alert(
         "ShardscopeStreamFailed",
         "critical",
-        f"{_LONG.increase(c.STREAMS, RANK, outcome='failed')} > 0",
-        "a read failed for good.",
+        f.with_host(f"{LONG.increase(c.STREAMS, RANK, outcome='failed')} > 0"),
+        _on_rank("a read failed for good."),
         "A read ended in an error in the last 5 minutes: its retries ran out, or no retry could help. "
         "Unless the application catches the error, the job has died.",
         (
-            "Find the object and the error in the rank's log, or under Troubled streams on the Storage "
-            "dashboard.",
+            'Open "Troubled streams" on the Storage dashboard, or the rank\'s log, for the object and the '
+            "error.",
             "Run `shardscope doctor URL` for access and reachability, or `shardscope verify URL` for damage.",
             "Restart from the last checkpoint.",
         ),
+        follows=(_ISSUER_DOWN, "ShardscopeCrashLoop"),
+    ),
+    Alert(
+        "ShardscopeRankMissing",
+        "critical",
+        f"{f.GONE} and on (run) ({_MOST_REMAIN} and on (run) {_OTHERS_THAN_RANK_0} unless {f.LAST_BATCH}) "
+        f"unless on (run, rank) ({_OUTLIVED})",
+        _on_rank("this rank has gone, and the others take no more batches."),
+        "This rank stopped reporting 3 minutes ago or more, and the job stopped with it. At least half of "
+        "the ranks are still there, probably waiting for it in a collective.",
+        (
+            'Open "Missing ranks" on the Ranks dashboard. All ranks of one host point to that host, and a '
+            "single rank to its process.",
+            "Read the end of that rank's log, and the host's kernel log for an out-of-memory kill or a GPU "
+            "fault.",
+            "Stop the job, which is holding its GPUs idle, and restart it from the last checkpoint.",
+        ),
+        hold="1m",
+        follows=_STOPS,
+    ),
+    Alert(
+        "ShardscopeCrashLoop",
+        "critical",
+        f"{f.RESTARTS} >= {t.CRASH_LOOP_RESTARTS}",
+        "Run {{ $labels.run }} has restarted {{ $value }} times in 30 minutes"
+        + _of_top(f.RANK_RESTARTS, f"; see {_rank('.Labels')}")
+        + ".",
+        f"A rank has started again {t.CRASH_LOOP_RESTARTS} times or more in 30 minutes, by the launcher's "
+        "count of attempts or by its counters starting over. Short jobs that share a run name look the same.",
+        (
+            'Open "Most restarts" on the Ranks dashboard. If only some ranks restart, suspect their hosts.',
+            "Run `shardscope report` on the job's record, or read the launcher's log, for the error that "
+            "ended each attempt.",
+            "A resume meets the same sample again. If a sample is the cause, mend it, or set "
+            '`on_error="skip"`.',
+        ),
+    ),
+    Alert(
+        "ShardscopeMemoryRunningOut",
+        "critical",
+        f"{f.MEMORY_LEFT} < {t.MEMORY_SECONDS}",
+        _on_rank("the workers' memory keeps growing, and runs out in {{ humanizeDuration $value }}."),
+        "For 2 minutes the workers' memory has grown by more than their buffers explain, at a pace that "
+        f"uses up what the host or the cgroup has left in under {t.MEMORY_SECONDS // 60} minutes.",
+        (
+            'Open "Memory runs out in" on the Pipeline dashboard. If all ranks are there, the leak is in '
+            "code that they share.",
+            "Save a checkpoint.",
+            "Look for a list, a dict or a cache that a transform or stage adds to with every sample.",
+        ),
+        hold="2m",
     ),
     Alert(
         "ShardscopeTrainingStarved",
         "warning",
-        f"{_WAITING} > {t.STARVED_WAIT}",
-        "training is starved of data.",
-        f"For 10 minutes the trainer has spent over {t.STARVED_WAIT:.0%} of its time waiting for batches.",
+        f"{_LOST} > {t.STARVED_LOSS} and {f.RANKS_LIVE} {_UNLESS_STOPPED}",
+        "Run {{ $labels.run }} loses {{ humanizePercentage $value }} of its time for want of data"
+        + _of_top(f.RANK_LOST, f", most of all on {_rank('.Labels')}")
+        + "."
+        + _CAUSE,
+        f"For 10 minutes the job has lost over {t.STARVED_LOSS:.0%} of its time: at each step, the longest "
+        "wait of any rank. On GPUs that is the time that they stood idle.",
         (
-            "Read the cause in the top row of the Overview dashboard.",
-            "For storage, raise `num_workers` or the read-ahead, or set `cache_dir`. For parse, transform "
-            "or collate, add workers and cores, or make the transform cheaper.",
-            "`print(shardscope.diagnose())` in the job gives the evidence and what to try.",
+            'Open "Mostly because of" on the Overview dashboard.',
+            "For `bandwidth`, raise the read-ahead or set `cache_dir`. For `throttled`, lower the "
+            "connections. For `slow_stage`, the Pipeline dashboard names the stage: make it cheaper, or add "
+            "workers. For `cpu`, add cores; more workers will not help.",
+            "`print(shardscope.diagnose())` in the job gives the evidence, and the settings to try.",
         ),
         hold="10m",
+        follows=(*_STOPS, *_SLOWDOWNS, "ShardscopeStragglerRank"),
     ),
     Alert(
         "ShardscopeStragglerRank",
         "warning",
-        f"{m.above_median(_WAITING)} > {t.STRAGGLER_EXCESS}",
-        "this rank waits for data far more than the others.",
-        f"For 10 minutes this rank's share of time spent waiting for batches has been over "
-        f"{t.STRAGGLER_EXCESS * 100:.0f} points above the median rank's. In synchronous training every "
-        "other rank waits for it.",
+        f"{_RANK_LOST} - on (run) group_left () ({m.median(_RANK_LOST)} <= {t.STARVED_LOSS}) "
+        f"> {t.STRAGGLER_EXCESS} and on (run, rank) {f.LIVE} {_UNLESS_STOPPED}",
+        _on_rank("this rank waits for data far more than the others, and holds them up." + _CAUSE),
+        f"For 10 minutes this rank's share of lost time has been over {t.STRAGGLER_EXCESS * 100:.0f} points "
+        "above that of the median rank, which is not starved itself. In synchronous training every other "
+        "rank waits for it.",
         (
-            "Choose the rank on the Overview dashboard to see why it waits.",
+            'Open "Ranks waiting, by cause" on the Overview dashboard, and choose this rank.',
             "If the Ranks dashboard lists its neighbours too, check that host's network, disk and CPU load.",
             "Replace the host if it stays slow.",
         ),
         hold="10m",
+        follows=(*_STOPS, *_SLOWDOWNS),
+    ),
+    Alert(
+        "ShardscopeRankNotReporting",
+        "warning",
+        f"{first_of(f.GONE.name, f.RANKS_LIVE.name, per=RUN)} "
+        f"and on (run) ({_MOST_REMAIN} and {f.LAST_BATCH})",
+        _on_rank("the job trains on, but not all of its ranks report."),
+        "For 10 minutes the job has taken batches with fewer ranks reporting than its world size. No alert "
+        "can see the trouble of those that are silent. A rank that has not reported for an hour has no name.",
+        (
+            'Open "Missing ranks" on the Ranks dashboard.',
+            "If the rank is running, check its target in Prometheus, and its log for a metrics port that was "
+            "in use. If the ranks work independently, it has finished or died.",
+        ),
+        hold="10m",
+    ),
+    Alert(
+        "ShardscopeWorkersDying",
+        "warning",
+        f.DEATHS.name,
+        _on_rank("loader workers are dying."),
+        "In the last 5 minutes a worker died and was replaced. No sample is lost, but each death costs a "
+        "start-up, and a worker that keeps dying ends the job.",
+        (
+            'Open "Workers restarted" on the Pipeline dashboard. `signal` is the out-of-memory killer or a '
+            "crash in native code; `exit` is code that ended the process.",
+            '"Worker deaths" and the rank\'s log have the signal, the memory and the sample.',
+            "For SIGKILL, lower `shuffle_bytes`, the read-ahead or the workers. For the same sample each "
+            "time, mend that sample.",
+        ),
+        follows=("ShardscopeMemoryRunningOut",),
     ),
     Alert(
         "ShardscopeRetryStorm",
         "warning",
-        _all(
-            f"{m.retry_share(_SHORT, RANK)} > {t.RETRY_SHARE}",
-            f"{_SHORT.increase(c.RETRIES, RANK, reason=m.FAULT_RETRIES)} >= {t.RETRY_COUNT}",
+        f.with_host(
+            _all(
+                f"{m.retry_share(SHORT.rate, RANK)} > {t.RETRY_SHARE}",
+                f"{SHORT.increase(c.RETRIES, RANK, reason=m.FAULT_RETRIES)} >= {t.RETRY_COUNT}",
+            )
+            + f" {_UNLESS_STOPPED}"
         ),
-        "many requests to the store are failing.",
+        _on_rank("many requests to the store are failing."),
         f"For 5 minutes over {t.RETRY_SHARE:.0%} of requests have failed and been retried, at least "
         f"{t.RETRY_COUNT} in every 3 minutes. No data is lost, but reads are slower.",
         (
-            "See Retries by reason on the Storage dashboard.",
+            'Open "Retries by reason" on the Storage dashboard.',
             "For `throttled`, lower the workers or the read-ahead, or spread the data over more prefixes.",
             "For `reset`, `truncated`, `timeout` or `unreachable`, check proxies, NAT gateways and the "
             "store's status. For `auth`, see the Credentials dashboard.",
         ),
         hold="5m",
+        follows=_STOPS,
     ),
     Alert(
         "ShardscopeWatchdogStorm",
         "warning",
-        _all(
-            f"{m.reconnect_share(_SHORT, RANK)} > {t.RECONNECT_SHARE}",
-            f"{_SHORT.increase(c.RECONNECTS, RANK)} >= {t.RECONNECT_COUNT}",
+        f.with_host(
+            _all(
+                f"{m.reconnect_share(SHORT.rate, RANK)} > {t.RECONNECT_SHARE}",
+                f"{SHORT.increase(c.RECONNECTS, RANK)} >= {t.RECONNECT_COUNT}",
+            )
+            + f" {_UNLESS_STOPPED}"
         ),
-        "the watchdog keeps replacing connections.",
+        _on_rank("the watchdog keeps replacing connections."),
         f"For 5 minutes the watchdog has cut over {t.RECONNECT_SHARE:.0%} of requests short as slow or "
         f"stalled, at least {t.RECONNECT_COUNT} in every 3 minutes.",
         (
-            "See the stream rates on the Storage dashboard. Two bands mean that some paths to the store "
-            "are bad, and reconnecting helps; one low band means that the link is full.",
+            'Open "Stream rate, distribution" on the Storage dashboard. Two bands mean that some paths to '
+            "the store are bad, and reconnecting helps; one low band means that the link is full.",
             "If `Watchdog(min_mbps=...)` or `RETRYING_STREAM_WATCHDOG_MIN_MBPS` is above what one "
             "connection can reach, lower it.",
         ),
         hold="5m",
+        follows=(*_STOPS, "ShardscopeRetryStorm"),
     ),
     Alert(
         "ShardscopeSamplesSkipped",
         "warning",
-        f"{_LONG.increase(c.SAMPLES_SKIPPED, RANK, reason=m.BAD_SKIPS)} > 0",
-        "samples are being skipped.",
+        f.with_host(f"{LONG.increase(c.SAMPLES_SKIPPED, RANK, reason=m.BAD_SKIPS)} > 0"),
+        _on_rank("samples are being skipped."),
         "In the last 5 minutes samples were left out because they were damaged or the transform raised. "
         "Samples dropped to keep ranks even do not count.",
         (
-            "Find the samples in the rank's log.",
+            'Open "Samples skipped" on the Overview dashboard for the reason. The rank\'s log names them.',
             "For `corrupt`, run `shardscope verify URL` and write the damaged shards again. For "
             "`transform`, mend the transform or the samples.",
         ),
@@ -179,44 +308,49 @@ ALERTS = (
     Alert(
         "ShardscopeCacheCorrupt",
         "warning",
-        f"{_LONG.increase(c.CACHE_LOOKUPS, RANK, outcome='corrupt')} > 0",
-        "the cache holds damaged entries.",
+        f.with_host(f"{LONG.increase(c.CACHE_LOOKUPS, RANK, outcome='corrupt')} > 0"),
+        _on_rank("the cache holds damaged entries."),
         "In the last 5 minutes a cache entry failed its check. It was fetched again, so training saw no "
         "bad bytes.",
-        ("Once after a crash or a power cut is harmless. If it recurs, check the disk under `cache_dir`.",),
+        (
+            'Open "Cache lookups" on the Storage dashboard. Once after a crash or a power cut is harmless.',
+            "If it recurs, check the disk under `cache_dir`.",
+        ),
     ),
     Alert(
         "ShardscopeLeaseExpired",
         "warning",
-        f"{_LONG.increase(c.LEASES, RANK, outcome='expired')} > 0",
-        "a lease expired before it was read to the end.",
+        f.with_host(f"{LONG.increase(c.LEASES, RANK, outcome='expired')} > 0"),
+        _on_rank("a lease expired before it was read to the end."),
         "In the last 5 minutes a pass over a lease ran out of time, so some of its samples were not read.",
         (
-            "See on the Overview dashboard whether this rank was waiting for data.",
-            "If it was not, the peer is too slow for its lease: give it a smaller one, or more time.",
+            'Open "Ranks that wait most" on the Ranks dashboard, to see whether this rank lacked data.',
+            "If it did not, the peer is too slow for its lease: give it a smaller one, or more time.",
         ),
     ),
     Alert(
         "ShardscopeObjectTransferFailed",
         "warning",
-        f"{_LONG.increase(c.OBJECT_TREES, RANK, outcome='failed')} > 0",
-        "pushing or pulling an object tree failed.",
+        f.with_host(f"{LONG.increase(c.OBJECT_TREES, RANK, outcome='failed')} > 0"),
+        _on_rank("pushing or pulling an object tree failed."),
         "In the last 5 minutes `objects.push` or `objects.pull` raised an error.",
         (
-            "Read the error in the rank's log.",
+            'Open "Trees pushed and pulled" on the Storage dashboard to see which. The rank\'s log has the '
+            "error.",
             "For a push, check write access and push again. For a pull that timed out, check that the "
             "peer's push finished.",
         ),
+        follows=(_ISSUER_DOWN,),
     ),
     Alert(
         "ShardscopeTelemetryDropped",
         "warning",
-        f"{_LONG.increase(c.TELEMETRY_DROPPED, RANK)} > 0",
-        "telemetry is being dropped.",
+        f.with_host(f"{LONG.increase(c.TELEMETRY_DROPPED, RANK)} > 0"),
+        _on_rank("telemetry is being dropped."),
         "For 10 minutes spans, metric exports or log lines have been lost to a full queue or a failing "
         "output. Training is not affected, but dashboards and traces have gaps.",
         (
-            "See which signal under Telemetry dropped on the Overview dashboard.",
+            'Open "Telemetry dropped" on the Overview dashboard to see which signal.',
             "Check that the collector at `OTEL_EXPORTER_OTLP_ENDPOINT` is up and keeps pace.",
             "Sample healthy spans with `OTEL_TRACES_SAMPLER=traceidratio` and `OTEL_TRACES_SAMPLER_ARG`; "
             "troubled ones are always kept.",

@@ -7,42 +7,74 @@ from pathlib import Path
 import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from shardscope_dashboards import DASHBOARDS, RULES
+from shardscope_dashboards import DASHBOARDS, INHIBIT_RULES, RULES, RUNBOOK_URL
+from shardscope_dashboards.generator import figures, totals
 from shardscope_dashboards.generator.alerts import ALERTS, Alert
 from shardscope_dashboards.generator.boards import BOARDS
+from shardscope_dashboards.generator.queries import Recording
 
-RUNBOOKS = Path(__file__).parents[3] / "docs" / "runbooks.md"
-_NOTICE = "Written by `python -m shardscope_dashboards.generator`; change the generator, not this file."
+_CHECKOUT = Path(__file__).parents[3]
+RUNBOOKS = _CHECKOUT / "docs" / "runbooks.md"
+_ALERTMANAGER = _CHECKOUT / "dashboards" / "stack" / "alertmanager.yml"  # which cannot include another file
+_NOTICE = "Written by `python -m shardscope_dashboards.generator`; change the generator, not this."
 _INTRODUCTION = """\
-One section for each alert. Every alert names its run and rank, and carries the steps below in its `runbook`
-annotation. `critical` means that the job has stopped or soon will, so page someone; `warning` can wait for
-working hours. [Dashboards and alerts](dashboards.md) says how to install the rules."""
+One section for each alert. Every alert's summary names its run, rank and host, and its `runbook` annotation
+has the steps below. `critical` means that the job has stopped or soon will, so page someone; `warning` can
+wait for working hours. [Dashboards and alerts](dashboards.md) says how to install the rules."""
 
 
 def generated() -> dict[Path, str]:
-    files = {RULES: _rules(), RUNBOOKS: _runbooks()}
+    files = {RULES: _rules(), INHIBIT_RULES: _inhibit_rules(), RUNBOOKS: _runbooks()}
+    by_hand = _ALERTMANAGER.read_text().partition(f"# {_NOTICE}")[0]
+    files[_ALERTMANAGER] = f"{by_hand.rstrip()}\n\n{files[INHIBIT_RULES]}"
     for name, board in BOARDS.items():
         files[DASHBOARDS / f"{name}.json"] = json.dumps(board().build(), cls=JSONEncoder, indent=2) + "\n"
     return files
 
 
-def _rule(alert: Alert) -> dict[str, object]:
+def _alerting_rule(alert: Alert) -> dict[str, object]:
     return {
         "alert": alert.name,
         "expr": alert.condition,
         **({"for": alert.hold} if alert.hold else {}),
         "labels": {"severity": alert.severity},
         "annotations": {
-            "summary": "Run {{ $labels.run }}, rank {{ $labels.rank }}: " + alert.summary,
+            "summary": alert.summary,
             "description": alert.meaning,
             "runbook": " ".join(alert.steps),
+            "runbook_url": RUNBOOK_URL + alert.name,
         },
     }
 
 
+def _recording_rule(recording: Recording) -> dict[str, object]:
+    return {"record": recording.name, "expr": recording.query}
+
+
 def _rules() -> str:
-    groups = {"groups": [{"name": "shardscope", "rules": list(map(_rule, ALERTS))}]}
-    return f"# {_NOTICE}\n{yaml.safe_dump(groups, sort_keys=False, width=100)}"
+    """One file, so that no one has the alerts without what they read. A group's rules run in order."""
+    groups = {
+        "shardscope": [*map(_recording_rule, figures.RECORDINGS), *map(_alerting_rule, ALERTS)],
+        "shardscope-totals": list(map(_recording_rule, totals.RECORDINGS.values())),
+    }
+    return _yaml({"groups": [{"name": name, "rules": rules} for name, rules in groups.items()]})
+
+
+def _inhibit_rules() -> str:
+    rules = [
+        {
+            "source_matchers": [f'alertname=~"{"|".join(alert.follows)}"'],
+            "target_matchers": [f'alertname="{alert.name}"'],
+            "equal": ["run"],
+        }
+        for alert in ALERTS
+        if alert.follows
+    ]
+    return _yaml({"inhibit_rules": rules})
+
+
+def _yaml(content: object) -> str:
+    return f"# {_NOTICE}\n{yaml.safe_dump(content, sort_keys=False, width=100)}"
 
 
 def _runbooks() -> str:
@@ -50,6 +82,8 @@ def _runbooks() -> str:
     for alert in ALERTS:
         steps = (_wrap(f"{number}. {step}", "   ") for number, step in enumerate(alert.steps, 1))
         blocks += [f"## {alert.name}", _wrap(f"`{alert.severity}`. {alert.meaning}"), "\n".join(steps)]
+        if earlier := ", ".join(name.removeprefix("Shardscope") for name in alert.follows):
+            blocks.append(_wrap(f"Inhibited by: {earlier}."))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -1,16 +1,22 @@
-"""What every dashboard has: variables, links to the others, and rows that fill the width."""
+"""What every dashboard has: variables, links, marks on its graphs, a line of alerts, and full rows."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
-from grafana_foundation_sdk.builders import dashboard, stat
+from grafana_foundation_sdk.builders import dashboard, stat, table
 from grafana_foundation_sdk.models import dashboard as model
 
-from shardscope_dashboards.generator.panels import METRICS, Panel, link
-from shardscope_telemetry.catalogue import STREAMS
+from shardscope_dashboards.generator import figures, tables, totals
+from shardscope_dashboards.generator import measures as m
+from shardscope_dashboards.generator import panels as p
+from shardscope_dashboards.generator.queries import RUN, labelled
+from shardscope_telemetry import catalogue as c
 
 _TAG = "shardscope"
 _GRID_WIDTH = 24
+_NO_RULES = "Recording rules are missing: run shardscope dashboards, and load its alerts.yml into Prometheus"
+_NO_DATA = "No data, or no recording rules (alerts.yml)"
 
 
 def _label_variable(label: str, within: Sequence[str], order: model.VariableSort) -> dashboard.QueryVariable:
@@ -19,8 +25,8 @@ def _label_variable(label: str, within: Sequence[str], order: model.VariableSort
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())
-        .datasource(METRICS)
-        .query(f"label_values({STREAMS.name}{{{matchers}}}, {label})")
+        .datasource(p.METRICS)
+        .query(f"label_values({c.STREAMS.name}{{{matchers}}}, {label})")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(order)
         .multi(True)
@@ -30,9 +36,45 @@ def _label_variable(label: str, within: Sequence[str], order: model.VariableSort
     )
 
 
-def board(name: str, purpose: str, rows: Mapping[str, Sequence[Sequence[Panel]]]) -> dashboard.Dashboard:
+def _marks() -> list[dashboard.AnnotationQuery]:
+    """Grafana marks the times at which a query is above 0."""
+    restarts = figures.RESTARTS.chosen()
+    events = {
+        "Restarts": ("purple", f"{restarts} - min_over_time({restarts}[$__rate_interval])"),
+        "Worker deaths": ("red", totals.rate(c.WORKER_RESTARTS, RUN)),
+        "Failed refreshes": ("orange", totals.rate(c.CREDENTIAL_REFRESHES, RUN, outcome=m.FAILED_REFRESHES)),
+    }
+    marks = []
+    for name, (colour, query) in events.items():
+        mark = dashboard.AnnotationQuery().name(name).datasource(p.METRICS).icon_color(colour)
+        mark.target(p.target(f"{query} > 0", "").interval("15s")).title_format(name).text_format("{{run}}")
+        mark.build().placement = None  # type: ignore[assignment]  # as for `link`
+        marks.append(mark)
+    return marks
+
+
+def _alerts() -> stat.Panel:
+    names = f'label_replace(count by (alertname) ({m.FIRING}), "text", "$1", "alertname", "Shardscope(.+)")'
+    return p.words(
+        "Alerts firing",
+        "The alerts of the chosen runs. Fleet has them for each run, and Alertmanager has their runbooks.",
+        f"{names} or {labelled(f'absent({figures.DIGITS})', 'text', _NO_RULES)}",
+        "text",
+        "none",
+        p.ANY_IS_BAD,
+    )
+
+
+def _with_hint(panel: p.Panel) -> p.Panel:
+    built = panel.build()
+    if any(re.search(r"\w:shardscope_", getattr(each, "expr", "")) for each in built.targets or ()):
+        panel.no_value(_NO_DATA)
+    return panel
+
+
+def board(name: str, purpose: str, rows: Mapping[str, Sequence[Sequence[p.Panel]]]) -> dashboard.Dashboard:
     """`rows` maps a heading to lines of panels; the panels of a line share its width."""
-    others = link("shardscope").type(model.DashboardLinkType.DASHBOARDS).tags([_TAG])
+    others = p.link("shardscope").type(model.DashboardLinkType.DASHBOARDS).tags([_TAG])
     built = (
         dashboard.Dashboard(f"shardscope / {name}")
         .uid(f"shardscope-{name.lower()}")
@@ -42,17 +84,24 @@ def board(name: str, purpose: str, rows: Mapping[str, Sequence[Sequence[Panel]]]
         .refresh("10s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(others.include_vars(True).keep_time(True))
+        .annotations(list(_marks()))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(_label_variable("run", [], model.VariableSort.ALPHABETICAL_ASC))
         .with_variable(_label_variable("rank", ["run"], model.VariableSort.NUMERICAL_ASC))
         .with_variable(_label_variable("dataset", ["run"], model.VariableSort.ALPHABETICAL_ASC))
     )
+    every_panel = [panel for lines in rows.values() for line in lines for panel in line]
+    if any(panel.build().datasource is tables.TRACES for panel in every_panel):
+        built.with_variable(dashboard.DatasourceVariable("traces").label("Traces").type("tempo"))
     ids = itertools.count(1)
+    built.with_panel(_with_hint(_alerts()).id(next(ids)).span(_GRID_WIDTH).height(2))
     for heading, lines in rows.items():
         built.with_row(dashboard.Row(heading).id(next(ids)))
         for line in lines:
-            height = 4 if all(isinstance(panel, stat.Panel) for panel in line) else 8
+            heights = {stat.Panel: 4, table.Panel: 10}
+            height = max(heights.get(type(panel), 8) for panel in line)
             edges = [_GRID_WIDTH * n // len(line) for n in range(len(line) + 1)]
             for panel, (left, right) in zip(line, itertools.pairwise(edges), strict=True):
-                built.with_panel(panel.id(next(ids)).span(right - left).height(height))
+                number = panel.build().id_val or next(ids)  # a panel that others link to brings its own
+                built.with_panel(_with_hint(panel).id(number).span(right - left).height(height))
     return built

@@ -1,15 +1,18 @@
-"""PromQL from the catalogue's metrics, for panels and alerts alike.
+"""PromQL from the catalogue's metrics, for panels, recording rules and alerts alike.
 
 A rank that is scraped and also pushes is stored twice, under two values of `job` and `instance`.
 Every query here keeps one copy, and none depends on those labels' values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardscope_telemetry.catalogue import Metric
 
+RUN = ("run",)
 RANK = ("run", "rank")
+
+Choice = str | tuple[str, ...]  # of a label's values
 
 
 def aggregate(operator: str, query: str, by: Sequence[str] = ()) -> str:
@@ -21,56 +24,101 @@ def ratio(part: str, whole: str) -> str:
     return f"({part}) / (({whole}) > 0)"
 
 
+def first_of(*queries: str, per: Sequence[str]) -> str:
+    """For each value of the labels `per`, the series of the first query that has any."""
+    return "(" + f" or on ({', '.join(per)}) ".join(f"({query})" for query in queries) + ")"
+
+
+def labelled(query: str, label: str, text: str) -> str:
+    return f'label_replace({query}, "{label}", "{text}", "", "")'
+
+
+def minutes(seconds: float) -> str:
+    """A span of time as a number. Tests run the rules on a fast clock, and find it by this spelling."""
+    return f"{seconds / 60:g} * 60"
+
+
+def following(*variables: str) -> list[str]:
+    return [f'{name}=~"${name}"' for name in variables]
+
+
+def selector(name: str, matchers: Sequence[str]) -> str:
+    return f"{name}{{{', '.join(matchers)}}}" if matchers else name
+
+
+def one_of(label: str, choice: Choice) -> str:
+    return f'{label}="{choice}"' if isinstance(choice, str) else f'{label}=~"{"|".join(choice)}"'
+
+
+def matchers_of(metric: Metric, variables: bool, wanted: Mapping[str, Choice]) -> list[str]:
+    for label, choice in wanted.items():
+        if unknown := set([choice] if isinstance(choice, str) else choice) - set(metric.labels[label]):
+            raise ValueError(f"{metric.name} has no {label} {sorted(unknown)}.")
+    followed = (*RANK, "dataset") if metric.per_dataset else RANK
+    return [*following(*followed if variables else ()), *(one_of(*each) for each in wanted.items())]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A recording rule. In a query's text it stands for its series."""
+
+    name: str
+    query: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def where(self, *matchers: str) -> str:
+        return selector(self.name, matchers)
+
+    def chosen(self, *matchers: str) -> str:
+        """Its series for the dashboard's run and, if it has a series for each, rank."""
+        return self.where(*following(*RANK if self.name.startswith("rank:") else RUN), *matchers)
+
+
 @dataclass(frozen=True)
 class Scope:
-    """A window to look back over, and whether the dashboard's variables apply.
+    """The ranks' own series: a window to look back over, and whether the dashboard's variables apply.
 
-    Keyword arguments of the methods choose label values: one, or a tuple of them.
+    Keyword arguments of the methods choose label values.
     """
 
     window: str
     variables: bool = True
-    at_end: bool = False  # judge every point of a graph by the window that ends the graph
+    more_matchers: tuple[str, ...] = ()
 
-    def select(self, metric: Metric, suffix: str = "", **wanted: str | tuple[str, ...]) -> str:
-        names = (*RANK, "dataset") if metric.per_dataset else RANK
-        matchers = [f'{name}=~"${name}"' for name in names] if self.variables else []
-        for label, choice in wanted.items():
-            values = (choice,) if isinstance(choice, str) else choice
-            if unknown := set(values) - set(metric.labels[label]):
-                raise ValueError(f"{metric.name} has no {label} {sorted(unknown)}.")
-            matchers.append(f'{label}{"=" if len(values) == 1 else "=~"}"{"|".join(values)}"')
-        return metric.name + suffix + (f"{{{', '.join(matchers)}}}" if matchers else "")
+    def select(self, metric: Metric, suffix: str = "", **wanted: Choice) -> str:
+        matchers = matchers_of(metric, self.variables, wanted)
+        return selector(metric.name + suffix, [*matchers, *self.more_matchers])
 
     def gauge(self, metric: Metric, by: Sequence[str] = ()) -> str:
         """Ranks' readings are combined as a rank combines its workers'."""
         return aggregate(metric.combine.__name__, self.select(metric), by)
 
-    def rate(
-        self, metric: Metric, by: Sequence[str] = (), suffix: str = "", **wanted: str | tuple[str, ...]
-    ) -> str:
+    def summed_gauge(self, metric: Metric, by: Sequence[str] = ()) -> str:
+        return _summed(metric, self.select(metric), by)
+
+    def rate(self, metric: Metric, by: Sequence[str] = (), suffix: str = "", **wanted: Choice) -> str:
         return _summed(metric, self.over("rate", self.select(metric, suffix, **wanted)), by)
 
-    def increase(self, metric: Metric, by: Sequence[str] = (), **wanted: str | tuple[str, ...]) -> str:
+    def increase(self, metric: Metric, by: Sequence[str] = (), **wanted: Choice) -> str:
         return _summed(metric, self.over("increase", self.select(metric, "", **wanted)), by)
 
-    def count(self, metric: Metric, by: Sequence[str] = (), **wanted: str | tuple[str, ...]) -> str:
+    def count(self, metric: Metric, by: Sequence[str] = (), **wanted: Choice) -> str:
         """Events in the window, as a whole number: `increase` extrapolates."""
         return f"round({self.increase(metric, by, **wanted)})"
 
     def mean(self, histogram: Metric, by: Sequence[str] = ()) -> str:
         return ratio(self.rate(histogram, by, "_sum"), self.rate(histogram, by, "_count"))
 
-    def buckets(self, histogram: Metric) -> str:
+    def buckets(self, histogram: Metric, by: Sequence[str] = ()) -> str:
         # The two copies spell `le` differently (1.0 and 1), so one is chosen whole.
         buckets, count = (self.over("rate", self.select(histogram, part)) for part in ("_bucket", "_count"))
-        return f"sum by (le) ({buckets} and on (run, rank, job, instance) topk by (run, rank) (1, {count}))"
+        one_copy = f"{buckets} and on (run, rank, job, instance) topk by (run, rank) (1, {count})"
+        return aggregate("sum", one_copy, (*by, "le"))
 
-    def quantile(self, share: float, histogram: Metric) -> str:
-        return f"histogram_quantile({share}, {self.buckets(histogram)})"
-
-    def over(self, function: str, selector: str) -> str:
-        return f"{function}({selector}[{self.window}]{' @ end()' if self.at_end else ''})"
+    def over(self, function: str, series: object) -> str:
+        return f"{function}({series}[{self.window}])"
 
 
 def _summed(metric: Metric, query: str, by: Sequence[str]) -> str:
@@ -86,3 +134,9 @@ def other_than(metric: Metric, label: str, value: str) -> tuple[str, ...]:
 
 NOW = Scope("$__rate_interval")
 IN_RANGE = Scope("$__range")
+
+# For rules. Two minutes are the least that holds two scrapes a minute apart. Three also hold the longest
+# pause between two attempts to get keys.
+RECENT = Scope("2m", variables=False)
+SHORT = Scope("3m", variables=False)
+LONG = Scope("5m", variables=False)

@@ -1,7 +1,9 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
+from shardscope_dashboards.generator import figures as f
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
+from shardscope_dashboards.generator import tables, totals
 from shardscope_dashboards.generator.layout import board
 from shardscope_dashboards.generator.queries import IN_RANGE, NOW, RANK
 from shardscope_telemetry import catalogue as c
@@ -70,23 +72,36 @@ def _history() -> list[list[p.Panel]]:
                 "Refreshes run in the background, so both should stay at 0.",
                 p.COUNT,
                 {
-                    "workers": NOW.rate(c.STAGE_SECONDS, stage="credentials"),
-                    "trainers": NOW.rate(c.WAIT_CAUSES, stage="credentials"),
+                    "workers": totals.rate(c.STAGE_SECONDS, stage="credentials"),
+                    "trainers": totals.rate(c.WAIT_CAUSES, stage="credentials"),
                 },
             ),
             p.graph(
                 "Keys refused by the store",
                 "Requests retried with new keys. These keys were revoked, or this host's clock is wrong.",
                 p.PER_SECOND,
-                {"refused": NOW.rate(c.RETRIES, reason="auth")},
+                {"refused": totals.rate(c.RETRIES, reason="auth")},
             ),
             p.worst_ranks(
                 "Ranks closest to expiry",
                 "One rank far below the others cannot reach the issuer.",
                 p.SECONDS,
-                m.seconds_to_expiry(NOW, RANK),
+                f.with_host(m.seconds_to_expiry(NOW, RANK)),
                 p.EXPIRING,
                 lowest=True,
+            ),
+        ],
+        [
+            tables.spans(
+                "Failed attempts to get keys",
+                "Open one for the issuer's error.",
+                c.CREDENTIALS_REFRESH,
+                'span.outcome != "ok"',
+            ),
+            tables.spans(
+                "Refreshes",
+                "Each attempt to get keys, with how long the issuer took and how long the keys last.",
+                c.CREDENTIALS_REFRESH,
             ),
         ],
     ]

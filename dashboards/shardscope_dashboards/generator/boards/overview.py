@@ -1,81 +1,112 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
+from shardscope_dashboards.generator import figures as f
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
+from shardscope_dashboards.generator import tables, totals
 from shardscope_dashboards.generator import thresholds as t
+from shardscope_dashboards.generator.boards.storage import leading_to_slow_streams
 from shardscope_dashboards.generator.layout import board
-from shardscope_dashboards.generator.queries import IN_RANGE, NOW, RANK, aggregate, ratio
+from shardscope_dashboards.generator.queries import IN_RANGE, Recording, first_of, labelled
 from shardscope_telemetry import catalogue as c
+
+# The headline is about one run, so that its figures belong together.
+_WORST_RUN = f"topk(1, {f.LOST.chosen()})"
 
 
 def overview() -> Dashboard:
-    question = "Is training waiting for data, and why?"
-    return board(
-        "Overview",
-        question,
-        {
-            question: _waiting(),
-            "Delivery": _delivery(),
-            "Where the time goes": _time(),
-            "Named stages and packing": _pipeline(),
-        },
-    )
+    question = "Is the job losing time to data, and why?"
+    rows = {question: [_headlines(), _losses()], "Delivery": _delivery(), "Waits and steps": _waits()}
+    return board("Overview", question, rows)
 
 
-def _waiting() -> list[list[p.Panel]]:
-    causes = aggregate("avg", NOW.rate(c.WAIT_CAUSES, (*RANK, "stage")), ["stage"])
-    firing = 'ALERTS{alertname=~"Shardscope.+", alertstate="firing", run=~"$run", rank=~"$rank"}'
+def _described(recording: Recording) -> str:
+    """The worst run's lost share, under that recording's labels."""
+    return f"{recording.chosen()} * on (run) group_left () {_WORST_RUN}"
+
+
+def _words(title: str, reading: str, query: str, label: str) -> p.Panel:
+    hint = labelled(f"absent({f.DIGITS})", label, "no recording rules")
+    return p.words(title, reading, f"{query} or {hint}", label, "no job", p.LOSING)
+
+
+def _headlines() -> list[p.Panel]:
+    joined = f'label_join({_described(f.CULPRIT)}, "who", " on ", "rank", "host")'
+    named = f'label_replace({joined}, "who", "rank $1", "who", "(.*?)( on )?")'
     return [
-        [
-            p.stat(
-                "Waiting for data",
-                "The share of the training loop's time spent waiting for a batch, averaged over ranks. "
-                f"Under {t.NOTICEABLE_WAIT:.0%}, the loader keeps up.",
-                p.SHARE,
-                f"avg({m.wait_share()})",
-                p.WAITING,
-            ).no_value("not training"),
-            p.stat(
-                "Mostly because of",
-                "The stage behind most of the recent waiting. It matters only if the share to the left does.",
-                p.SHARE,
-                f"topk(1, {causes} > 0)",
-                p.WAITING,
-                label="stage",
-            ).no_value("nothing"),
-            p.stat(
-                "Longest wait now",
-                "How long the worst rank has been blocked on the batch it wants now. 0 during a step, an "
-                "evaluation or a checkpoint.",
-                p.SECONDS,
-                NOW.gauge(c.TRAINER_WAITING),
-                p.BLOCKED,
-            ),
-            p.stat(
-                "Alerts firing",
-                "How many kinds of alert are firing for these ranks. Alertmanager has the details.",
-                p.COUNT,
-                f"count(count by (alertname) ({firing})) or vector(0)",
-                p.ANY_IS_BAD,
-            ),
-        ],
-        [
-            p.graph(
-                "Waiting over time",
-                "In synchronous training the worst rank sets the pace. If it is far above the average, "
-                "open Ranks.",
-                p.SHARE,
-                {"average rank": f"avg({m.wait_share()})", "worst rank": f"max({m.wait_share()})"},
-            ),
-            p.graph(
-                "Why it waits",
-                "The average rank's waiting, by what its workers were doing meanwhile. Mend the thickest "
-                "band. A wait is drawn when it ends.",
-                p.SHARE,
-                {"{{stage}}": causes},
-                stacked=True,
-            ),
-        ],
+        _words(
+            "Run",
+            "The run that this line is about: of those chosen, the one that loses most.",
+            _WORST_RUN,
+            "run",
+        ),
+        p.stat(
+            "Lost time",
+            "The share of the last two minutes that the job lost to data: at each step, the longest wait of "
+            f"any rank. It is 100% once a wait passes {t.LONG_WAIT} s. `GPU idle` is measured on the device, "
+            "`waiting` in the training loop. `at least` is the worst rank's own loss, for ranks without a "
+            "process group.",
+            p.SHARE,
+            _described(f.BASIS),
+            p.LOSING,
+            caption="basis",
+        ),
+        _words(
+            "Mostly because of",
+            f"The cause, in the words of `diagnose().cause`. Under {t.NOTICEABLE_LOSS:.0%} of lost time it "
+            "is `none`, unless memory is growing, a worker died or shared memory is full.",
+            _described(f.CAUSE),
+            "cause",
+        ),
+        _words(
+            "Behind it",
+            "The rank and host that hold the others up, if one stands out. Ranks has the next worst.",
+            first_of(named, labelled(_WORST_RUN, "who", "no single rank"), per=()),
+            "who",
+        ),
+        p.stat(
+            "GPU hours lost",
+            "Lost time in the time range, times the world size. A rank counts as one GPU.",
+            p.COUNT,
+            first_of(f"{m.GPU_HOURS} and {_WORST_RUN}", f"topk(1, {m.GPU_HOURS})", per=()),
+        ).decimals(1),
+        p.stat(
+            "Longest wait now",
+            "How long the worst rank has been blocked on the batch it wants now. 0 during a step, an "
+            "evaluation or a checkpoint.",
+            p.SECONDS,
+            f"{f.LONGEST_WAIT.chosen()} and {_WORST_RUN}",
+            p.BLOCKED,
+        ),
+    ]
+
+
+def _losses() -> list[p.Panel]:
+    return [
+        p.graph(
+            "Lost time over time",
+            "The job far above its median rank means a straggler, or ranks that stall in turn: open Ranks. "
+            "GPU use needs DCGM's exporter; if it is low and no time is lost, data is not the reason.",
+            p.SHARE,
+            {
+                "{{run}}": totals.smoothed(f.LOST.chosen()),
+                "{{run}} median rank": m.median(f.RANK_LOST.where('run=~"$run"')),
+                "{{run}} GPU use": f.GPU_USE.chosen(),
+            },
+        ),
+        p.graph(
+            "Lost time by cause",
+            "Mend the thickest band. With several runs chosen, each cause shows its worst.",
+            p.SHARE,
+            {"{{cause}}": f"max by (cause) ({totals.smoothed(f.CAUSES.chosen())})"},
+            stacked=True,
+        ),
+        p.breakdown(
+            "Ranks waiting, by cause",
+            "How many of the chosen ranks are waiting, on average. For one rank, that is its lost share.",
+            c.TRAINER_LOST,
+            p.COUNT,
+        ),
     ]
 
 
@@ -121,7 +152,7 @@ def _delivery() -> list[list[p.Panel]]:
                 "Samples and batches",
                 "All ranks together. A dip with no waiting above is the trainer's own pause.",
                 p.PER_SECOND,
-                {"samples": NOW.rate(c.SAMPLES), "batches": NOW.rate(c.BATCHES)},
+                {"samples": totals.rate(c.SAMPLES), "batches": totals.rate(c.BATCHES)},
             ),
             p.breakdown(
                 "Samples skipped",
@@ -133,25 +164,21 @@ def _delivery() -> list[list[p.Panel]]:
                 "Samples given again. Much `mix` means that a small dataset is seen many times an epoch.",
                 c.SAMPLES_REPEATED,
             ),
-            p.breakdown(
-                "Workers restarted",
-                "A dead worker is replaced, and no sample is lost. `signal` is often the out-of-memory "
-                "killer; the log names the signal and the sample.",
-                c.WORKER_RESTARTS,
-            ),
         ],
     ]
 
 
-def _time() -> list[list[p.Panel]]:
+def _waits() -> list[list[p.Panel]]:
     return [
         [
-            p.percentiles(
-                "Wait for a batch",
-                "A high p99 over a low p50 means hiccups, which more prefetching hides. A high p50 means "
-                "too little throughput.",
-                p.SECONDS,
-                c.TRAINER_WAIT,
+            leading_to_slow_streams(
+                p.percentiles(
+                    "Wait for a batch",
+                    "A high p99 over a low p50 means hiccups, which more prefetching hides. A high p50 means "
+                    "too little throughput.",
+                    p.SECONDS,
+                    c.TRAINER_WAIT,
+                )
             ),
             p.percentiles(
                 "Training step",
@@ -159,13 +186,19 @@ def _time() -> list[list[p.Panel]]:
                 p.SECONDS,
                 c.TRAINER_STEP,
             ),
+            p.graph(
+                "GPUs idle for want of a batch",
+                "Measured on each device, so 0 for jobs that use none. It leaves out the time that a GPU "
+                "then waits for other ranks.",
+                p.COUNT,
+                {"GPUs": totals.rate(c.DEVICE_IDLE)},
+            ),
         ],
         [
             p.breakdown(
-                "Workers in each stage",
-                "How many loading processes are in each stage, on average. Work here is harmless while the "
-                "trainer does not wait.",
-                c.STAGE_SECONDS,
+                "Ranks waiting, by stage",
+                "What the awaited worker was doing meanwhile. Pipeline has each stage's cost.",
+                c.WAIT_CAUSES,
                 p.COUNT,
             ),
             p.breakdown(
@@ -181,99 +214,11 @@ def _time() -> list[list[p.Panel]]:
             ),
         ],
         [
-            p.breakdown(
-                "Time that the job lost",
-                "The longest wait of any rank at each step, as a share of the time. Rank 0 reports it.",
-                c.JOB_WAIT,
-                p.SHARE,
-            ),
-            p.breakdown(
-                "Ranks waiting, by cause", "How many ranks are waiting, on average.", c.TRAINER_LOST, p.COUNT
-            ),
-            p.graph(
-                "Workers and cores",
-                "Workers in the run queue want a core and have none.",
-                p.COUNT,
-                {
-                    "ranks": f"count(max by (run, rank) ({NOW.select(c.INFO)}))",
-                    "workers on a core": NOW.rate(c.WORKER_CPU),
-                    "workers in the run queue": NOW.rate(c.WORKER_QUEUED),
-                    "most workers of a rank": NOW.gauge(c.WORKERS),
-                    "fewest cores of a rank": NOW.gauge(c.CORES),
-                    "most batches ready": NOW.gauge(c.BATCHES_READY),
-                    "batches a second without shared memory": NOW.rate(c.SHARED_MEMORY_MISSES),
-                },
-            ),
-            p.graph(
-                "Workers' memory",
-                "Of the rank that is worst off. Growth above 0 is a leak.",
-                "bytes",
-                {
-                    "used": NOW.gauge(c.WORKER_MEMORY),
-                    "available": NOW.gauge(c.MEMORY_AVAILABLE),
-                    "growth in an hour": f"3600 * {NOW.gauge(c.MEMORY_GROWTH)}",
-                },
-            ),
-        ],
-    ]
-
-
-def _pipeline() -> list[list[p.Panel]]:
-    stage, legend = ("dataset", "name"), "{{name}} ({{dataset}})"
-    items_in, items_out = (NOW.rate(c.PIPELINE_ITEMS, stage, direction=way) for way in ("in", "out"))
-    return [
-        [
-            p.stat(
-                "Tokens a second",
-                "Packed tokens without padding, all ranks together.",
-                p.COUNT,
-                NOW.rate(c.PACKED_TOKENS, kind="real"),
-            ),
-            p.stat(
-                "Padding",
-                "The share of packed tokens in the time range that are padding. Larger blocks lower it.",
-                p.SHARE,
-                ratio(IN_RANGE.increase(c.PACKED_TOKENS, kind="padding"), IN_RANGE.increase(c.PACKED_TOKENS)),
-            ).no_value("no packing"),
-            p.stat(
-                "Laps",
-                "How often the sources of endless mixes were read whole in the time range, all together.",
-                p.COUNT,
-                IN_RANGE.increase(c.SOURCE_LAPS),
-            ),
-            p.stat(
-                "Documents cut",
-                "Documents that packing cut to fit a sequence in the time range.",
-                p.COUNT,
-                IN_RANGE.count(c.DOCUMENTS_CUT),
-            ),
-            p.stat(
-                "Samples filtered",
-                "Samples that a filter rejected in the time range.",
-                p.COUNT,
-                IN_RANGE.count(c.SAMPLES_FILTERED),
-            ),
-        ],
-        [
-            p.graph(
-                "Workers in each named stage",
-                "How many loading processes are in each stage, on average. If the trainer waits on "
-                "`transform`, speed up the thickest band.",
-                p.COUNT,
-                {legend: NOW.rate(c.PIPELINE_SECONDS, stage)},
-                stacked=True,
-            ),
-            p.graph(
-                "Items in and out",
-                "What each stage takes and gives, all ranks together.",
-                p.PER_SECOND,
-                {f"into {legend}": items_in, f"out of {legend}": items_out},
-            ),
-            p.graph(
-                "Share kept",
-                "Items out for each item in. For a filter, the share that it keeps.",
-                p.SHARE,
-                {legend: ratio(items_out, items_in)},
-            ),
+            tables.spans(
+                "Overdue batches",
+                "The worker that owed a batch, with its sample and the line of code that it was in.",
+                c.STALL,
+                "span.awaited = true",
+            )
         ],
     ]

@@ -1,15 +1,16 @@
 """No panel draws a line for every rank: each shows the spread, or names only the worst few."""
 
-from dataclasses import replace
-
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
+from shardscope_dashboards.generator import figures as f
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
 from shardscope_dashboards.generator import thresholds as t
 from shardscope_dashboards.generator.layout import board
 from shardscope_dashboards.generator.queries import IN_RANGE, NOW, RANK
 from shardscope_telemetry import catalogue as c
+
+_LOST = f.RANK_LOST.chosen()
 
 
 def ranks() -> Dashboard:
@@ -28,51 +29,75 @@ def _spread(per_rank: str) -> dict[str, str]:
 
 def _stragglers() -> list[list[p.Panel]]:
     # Chosen once for the whole graph: a `topk` at every point would name most ranks in the end.
-    worst = f"topk({t.WORST_RANKS}, {m.finished_waits(replace(IN_RANGE, at_end=True))})"
+    worst = f"topk({t.WORST_RANKS}, sum_over_time({_LOST}[$__range] @ end()))"
+    median = m.median(f.RANK_LOST.where('run=~"$run"'))
     return [
         [
             p.stat(
                 "Ranks reporting",
-                "Fewer than the world size means that some ranks are dead, or are not being scraped.",
+                f"Ranks with a sample in the last {t.SILENCE // 60} minutes.",
                 p.COUNT,
-                f"count(count by (run, rank) ({NOW.select(c.BATCHES)}))",
+                f"sum({f.RANKS_LIVE.chosen()})",
+            ),
+            p.stat(
+                "Ranks missing",
+                "The rest of the world size. They are dead or have finished, or are not being scraped.",
+                p.COUNT,
+                f"sum({f.RANKS.chosen()} - {f.RANKS_LIVE.chosen()})",
+                p.ANY_IS_BAD,
             ),
             p.stat(
                 "Stragglers",
-                f"Ranks whose share of waiting is over {t.STRAGGLER_EXCESS * 100:.0f} points above their "
+                f"Ranks whose share of lost time is over {t.STRAGGLER_EXCESS * 100:.0f} points above their "
                 "run's median.",
                 p.COUNT,
-                f"sum({m.above_median(m.wait_share())} > bool {t.STRAGGLER_EXCESS})",
+                f"sum({_LOST} - on (run) group_left () {median} > bool {t.STRAGGLER_EXCESS})",
                 p.ANY_IS_NOTABLE,
             ),
             p.stat(
                 "Worst rank's waiting",
                 "In synchronous training, the whole job loses at least this share of its time.",
                 p.SHARE,
-                f"max({m.wait_share()})",
-                p.WAITING,
+                f"max({_LOST})",
+                p.LOSING,
             ),
         ],
         [
             p.worst_ranks(
                 "Ranks that wait most",
-                "The share of time spent waiting for a batch now. Click a bar to see why.",
+                "The share of the last two minutes lost to each rank's own data. Click a bar to see why.",
                 p.SHARE,
-                m.wait_share(),
-                p.WAITING,
+                _LOST,
+                p.LOSING,
             ),
             p.graph(
                 "Worst ranks over time",
                 "The ranks that waited most in the time range. One that stays on top has a bad host; ranks "
                 "that take turns meet slow shards or connections.",
                 p.SHARE,
-                {p.RANK_LEGEND: f"{m.wait_share()} and {worst}"},
+                {p.RANK_LEGEND: f"{_LOST} and {worst}"},
             ),
             p.graph(
                 "Spread of waiting",
                 "Lines together: all ranks share one bottleneck. The highest alone: a straggler.",
                 p.SHARE,
-                _spread(m.wait_share()),
+                _spread(_LOST),
+            ),
+        ],
+        [
+            p.worst_ranks(
+                "Missing ranks",
+                "Time since the last sample of ranks that have gone while their job has not. Empty is good.",
+                p.SECONDS,
+                f"time() - {f.GONE.chosen()}",
+                {None: "red"},
+            ),
+            p.worst_ranks(
+                "Most restarts",
+                "How often each rank has started again in the last 30 minutes. Empty is good.",
+                p.COUNT,
+                f.RANK_RESTARTS.chosen(),
+                {None: "orange", t.CRASH_LOOP_RESTARTS: "red"},
             ),
         ],
     ]
@@ -85,20 +110,20 @@ def _reasons() -> list[list[p.Panel]]:
                 "Slowest first byte",
                 "The mean time to an answer. Neighbouring ranks together point at one host's network.",
                 p.SECONDS,
-                NOW.mean(c.FIRST_BYTE, RANK),
+                f.with_host(NOW.mean(c.FIRST_BYTE, RANK)),
             ),
             p.worst_ranks(
                 "Most retries",
                 "The share of each rank's requests that failed and were made again.",
                 p.SHARE,
-                m.retry_share(NOW, RANK),
+                f.with_host(m.retry_share(NOW.rate, RANK)),
                 p.RETRYING,
             ),
             p.worst_ranks(
                 "Longest waits now",
                 "How long each rank has been blocked on its next batch. In a hung job, start at the top.",
                 p.SECONDS,
-                NOW.gauge(c.TRAINER_WAITING, RANK),
+                f.with_host(NOW.gauge(c.TRAINER_WAITING, RANK)),
                 p.BLOCKED,
             ),
         ],
@@ -107,13 +132,13 @@ def _reasons() -> list[list[p.Panel]]:
                 "Spread of throughput",
                 "Bytes read by one rank. Ranks read about alike, so a lone low line is a slow or idle one.",
                 p.BYTE_RATE,
-                _spread(NOW.rate(c.READ_BYTES, RANK)),
+                _spread(f.RANK_READS.chosen()),
             ),
             p.graph(
                 "Spread of step time",
                 "Steps include waiting for other ranks, so a straggler has the lowest, not the highest.",
                 p.SECONDS,
-                _spread(NOW.mean(c.TRAINER_STEP, RANK)),
+                _spread(f.RANK_STEP.chosen()),
             ),
         ],
     ]
@@ -131,7 +156,7 @@ def _leases() -> list[list[p.Panel]]:
                 "Most expired leases",
                 "Leases that expired in the time range. A rank that tops this is too slow for its share.",
                 p.COUNT,
-                IN_RANGE.count(c.LEASES, RANK, outcome="expired"),
+                f.with_host(IN_RANGE.count(c.LEASES, RANK, outcome="expired")),
                 p.ANY_IS_NOTABLE,
             ),
         ]

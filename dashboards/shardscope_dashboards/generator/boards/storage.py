@@ -1,66 +1,86 @@
-from grafana_foundation_sdk.builders.dashboard import Dashboard, DatasourceVariable
+from typing import TypeVar
+
+from grafana_foundation_sdk.builders import heatmap, timeseries
+from grafana_foundation_sdk.builders.dashboard import Dashboard, TextBoxVariable
 
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
+from shardscope_dashboards.generator import tables, totals
 from shardscope_dashboards.generator import thresholds as t
 from shardscope_dashboards.generator.layout import board
 from shardscope_dashboards.generator.queries import NOW, ratio
 from shardscope_telemetry import catalogue as c
 
+_SLOW_STREAMS_ID = 100
+_P = TypeVar("_P", timeseries.Panel, heatmap.Panel)
+
 
 def storage() -> Dashboard:
     rows = {"Speed": _speed(), "Faults": _faults(), "Cache": _cache(), "Object trees": _trees()}
-    traces = DatasourceVariable("traces").label("Traces").type("tempo")
-    return board("Storage", "How fast and how reliable is the store?", rows).with_variable(traces)
+    slow = TextBoxVariable("slow").label("Slow above").default_value("2s")
+    return board("Storage", "How fast and how reliable is the store?", rows).with_variable(slow)
+
+
+def leading_to_slow_streams(panel: _P) -> _P:
+    """From its title, and from each point of a graph."""
+    url = f"/d/shardscope-storage?viewPanel={_SLOW_STREAMS_ID}&${{datasource:queryparam}}&${{run:queryparam}}"
+    panel.links([p.link("Slow streams").url(url + "&${__url_time_range}")])
+    if isinstance(panel, timeseries.Panel):
+        around = url + "&time=${__value.time}&time.window=300000"
+        panel.data_links([p.link("Slow streams around this time").url(around)])
+    return panel
 
 
 def _speed() -> list[list[p.Panel]]:
+    graphs = [
+        p.percentiles(
+            "Time to first byte",
+            "Tens of milliseconds is usual within a region. A rise at every percentile is the store's.",
+            p.SECONDS,
+            c.FIRST_BYTE,
+        ),
+        p.percentiles(
+            "Stream rate",
+            "The speed of single streams. A p1 far below the p50 means that a few connections crawl.",
+            p.BYTE_RATE,
+            c.STREAM_THROUGHPUT,
+            (0.01, 0.1, 0.5),
+        ),
+    ]
+    heatmaps = [
+        p.heatmap(
+            "Time to first byte, distribution",
+            "Where requests fall. A second band higher up is a slow path or a cold tier.",
+            p.SECONDS,
+            c.FIRST_BYTE,
+        ),
+        p.heatmap(
+            "Stream rate, distribution",
+            "Where streams of 256 KiB or more fall. A second band lower down is bad connections.",
+            p.BYTE_RATE,
+            c.STREAM_THROUGHPUT,
+        ),
+    ]
+    throughput = p.breakdown(
+        "Throughput",
+        "All ranks together. A flat top while training waits is a limit of the link or the store.",
+        c.READ_BYTES,
+        p.BYTE_RATE,
+    )
+    slow_streams = tables.spans(
+        "Slow streams",
+        'Reads that took longer than "Slow above", even at the first attempt.',
+        c.STREAM,
+        "duration > ${slow}",
+    )
     return [
-        [
-            p.breakdown(
-                "Throughput",
-                "All ranks together. A flat top while training waits is a limit of the link or the store.",
-                c.READ_BYTES,
-                p.BYTE_RATE,
-            ),
-            p.percentiles(
-                "Time to first byte",
-                "Tens of milliseconds is usual within a region. A rise at every percentile is the store's.",
-                p.SECONDS,
-                c.FIRST_BYTE,
-            ),
-            p.percentiles(
-                "Stream rate",
-                "The speed of single streams. A p1 far below the p50 means that a few connections crawl.",
-                p.BYTE_RATE,
-                c.STREAM_THROUGHPUT,
-                (0.01, 0.1, 0.5),
-            ),
-        ],
-        [
-            p.heatmap(
-                "Time to first byte, distribution",
-                "Where requests fall. A second band higher up is a slow path or a cold tier.",
-                p.SECONDS,
-                c.FIRST_BYTE,
-            ),
-            p.heatmap(
-                "Stream rate, distribution",
-                "Where streams of 256 KiB or more fall. A second band lower down is bad connections.",
-                p.BYTE_RATE,
-                c.STREAM_THROUGHPUT,
-            ),
-        ],
+        [throughput, *(leading_to_slow_streams(each) for each in graphs)],
+        [leading_to_slow_streams(each) for each in heatmaps],
+        [slow_streams.id(_SLOW_STREAMS_ID)],
     ]
 
 
 def _faults() -> list[list[p.Panel]]:
-    columns = ", ".join(f"span.{name}" for name in ("rank", "worker", *c.STREAM.attributes))
-    # Backticks, because TraceQL reads the backslashes of an escaped name in double quotes as its own.
-    troubled = (
-        f'{{ name = "{c.STREAM.name}" && span.run =~ `${{run:regex}}` '
-        f"&& (span.attempts > 1 || status = error) }} | select({columns})"
-    )
     by_operation = ["operation"]
     return [
         [
@@ -85,7 +105,7 @@ def _faults() -> list[list[p.Panel]]:
                 f"Alerts fire for a rank that stays above {t.RETRY_SHARE:.0%} retried or "
                 f"{t.RECONNECT_SHARE:.0%} reconnected.",
                 p.SHARE,
-                {"retried": m.retry_share(NOW), "reconnected": m.reconnect_share(NOW)},
+                {"retried": m.retry_share(totals.rate), "reconnected": m.reconnect_share(totals.rate)},
             ),
         ],
         [
@@ -95,7 +115,7 @@ def _faults() -> list[list[p.Panel]]:
                 p.COUNT,
                 {
                     "{{operation}}": ratio(
-                        NOW.rate(c.ATTEMPTS, by_operation), NOW.rate(c.OPERATIONS, by_operation)
+                        totals.rate(c.ATTEMPTS, by_operation), totals.rate(c.OPERATIONS, by_operation)
                     )
                 },
             ),
@@ -103,7 +123,7 @@ def _faults() -> list[list[p.Panel]]:
                 "Operations by outcome",
                 "`retried` succeeded in the end; `failed` did not.",
                 p.PER_SECOND,
-                {"{{outcome}}": NOW.rate(c.OPERATIONS, ["outcome"])},
+                {"{{outcome}}": totals.rate(c.OPERATIONS, ["outcome"])},
                 stacked=True,
             ),
             p.breakdown(
@@ -113,11 +133,11 @@ def _faults() -> list[list[p.Panel]]:
             ),
         ],
         [
-            p.spans(
+            tables.spans(
                 "Troubled streams",
-                "Up to 50 reads of the chosen runs, from all ranks and datasets, that took several attempts "
-                "or failed. Open one to see each retry. Needs traces in Tempo.",
-                troubled,
+                "Reads that took several attempts or failed. Open one to see each retry.",
+                c.STREAM,
+                "(span.attempts > 1 || status = error)",
             )
         ],
     ]
@@ -130,7 +150,7 @@ def _cache() -> list[list[p.Panel]]:
                 "Cache hit rate",
                 "Near 100% from the second epoch if the data fits. Empty without `cache_dir`.",
                 p.SHARE,
-                {"hits": ratio(NOW.rate(c.CACHE_LOOKUPS, outcome="hit"), NOW.rate(c.CACHE_LOOKUPS))},
+                {"hits": ratio(totals.rate(c.CACHE_LOOKUPS, outcome="hit"), totals.rate(c.CACHE_LOOKUPS))},
             ),
             p.breakdown(
                 "Cache lookups",
@@ -147,7 +167,7 @@ def _cache() -> list[list[p.Panel]]:
                 "Cache evictions",
                 "Steady evictions with few hits mean that the cache is too small for the data.",
                 p.PER_SECOND,
-                {"evictions": NOW.rate(c.CACHE_EVICTIONS)},
+                {"evictions": totals.rate(c.CACHE_EVICTIONS)},
             ),
         ]
     ]

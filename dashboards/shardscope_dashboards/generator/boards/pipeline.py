@@ -1,0 +1,171 @@
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from shardscope_dashboards.generator import figures as f
+from shardscope_dashboards.generator import panels as p
+from shardscope_dashboards.generator import tables, totals
+from shardscope_dashboards.generator import thresholds as t
+from shardscope_dashboards.generator.layout import board
+from shardscope_dashboards.generator.queries import IN_RANGE, NOW, ratio
+from shardscope_telemetry import catalogue as c
+
+
+def pipeline() -> Dashboard:
+    rows = {"Stages": _stages(), "Workers": _workers(), "Tokens and sources": _tokens()}
+    return board("Pipeline", "Where does the workers' time go, and what comes out?", rows)
+
+
+def _stages() -> list[list[p.Panel]]:
+    stage, legend = ("dataset", "name"), "{{name}} ({{dataset}})"
+    seconds = totals.rate(c.PIPELINE_SECONDS, stage)
+    items_in, items_out = (totals.rate(c.PIPELINE_ITEMS, stage, direction=way) for way in ("in", "out"))
+    return [
+        [
+            p.breakdown(
+                "Workers in each stage",
+                "How many loading processes are in each stage, on average. Work here is harmless while the "
+                "job loses no time.",
+                c.STAGE_SECONDS,
+                p.COUNT,
+            ),
+            p.graph(
+                "Workers in each named stage",
+                "The `transform` band, by your own stages. For `slow_stage`, speed up the thickest.",
+                p.COUNT,
+                {legend: seconds},
+                stacked=True,
+            ),
+        ],
+        [
+            p.graph(
+                "Time for an item",
+                "What each stage spends on one input. A rise at the same input is the data's or the host's.",
+                p.SECONDS,
+                {legend: ratio(seconds, items_in)},
+            ),
+            p.graph(
+                "Items in and out",
+                "What each stage takes and gives, all ranks together.",
+                p.PER_SECOND,
+                {f"into {legend}": items_in, f"out of {legend}": items_out},
+            ),
+            p.graph(
+                "Share kept",
+                "Items out for each item in. For a filter, the share that it keeps.",
+                p.SHARE,
+                {legend: ratio(items_out, items_in)},
+            ),
+        ],
+    ]
+
+
+def _workers() -> list[list[p.Panel]]:
+    ready = NOW.select(c.BATCHES_READY)
+    return [
+        [
+            p.graph(
+                "Batches ready",
+                "Batches that wait for the trainer, in loaders with workers. At 0, any hiccup costs time.",
+                p.COUNT,
+                {
+                    name: f"{operator}({ready} and {NOW.select(c.WORKERS)} > 0)"
+                    for name, operator in {"mean rank": "avg", "lowest rank": "min"}.items()
+                },
+            ),
+            p.graph(
+                "Workers and cores",
+                "All ranks together. Workers in the run queue lack a core, so more would not help.",
+                p.COUNT,
+                {
+                    "workers": NOW.summed_gauge(c.WORKERS),
+                    "cores": NOW.summed_gauge(c.CORES),
+                    "on a core": totals.rate(c.WORKER_CPU),
+                    "in the run queue": totals.rate(c.WORKER_QUEUED),
+                },
+            ),
+            p.graph(
+                "Workers' memory",
+                "Of the ranks that are worst off. Growth above 0 is more than buffers explain: a leak.",
+                p.BYTES,
+                {
+                    "most used": NOW.gauge(c.WORKER_MEMORY),
+                    "least available": NOW.gauge(c.MEMORY_AVAILABLE),
+                    "growth in a minute": f"60 * {NOW.gauge(c.MEMORY_GROWTH)}",
+                },
+            ),
+        ],
+        [
+            p.worst_ranks(
+                "Memory runs out in",
+                "Ranks whose workers leak, by the time until their host or cgroup is full. Empty is good.",
+                p.SECONDS,
+                f.MEMORY_LEFT.chosen(),
+                {None: "red", t.MEMORY_SECONDS: "orange"},
+                lowest=True,
+            ),
+            p.breakdown(
+                "Workers restarted",
+                "A dead worker is replaced, and no sample is lost. `signal` often means too little memory.",
+                c.WORKER_RESTARTS,
+            ),
+            p.graph(
+                "Batches without shared memory",
+                "Above 0, /dev/shm is full and batches leave their workers by a slower way. Enlarge it.",
+                p.PER_SECOND,
+                {"batches": totals.rate(c.SHARED_MEMORY_MISSES)},
+            ),
+        ],
+        [
+            tables.spans(
+                "Worker deaths", "How each worker died, with its memory and its sample.", c.WORKER_RESTART
+            )
+        ],
+    ]
+
+
+def _tokens() -> list[list[p.Panel]]:
+    of_source = totals.rate(c.SAMPLES, ("run", "dataset"))
+    of_run = f"({totals.rate(c.SAMPLES, ['run'])} > 0)"
+    return [
+        [
+            p.stat(
+                "Tokens a second",
+                "Packed tokens without padding, all ranks together.",
+                p.COUNT,
+                totals.rate(c.PACKED_TOKENS, kind="real"),
+            ),
+            p.stat(
+                "Padding",
+                "The share of packed tokens in the time range that are padding. Larger blocks lower it.",
+                p.SHARE,
+                ratio(IN_RANGE.increase(c.PACKED_TOKENS, kind="padding"), IN_RANGE.increase(c.PACKED_TOKENS)),
+            ).no_value("no packing"),
+            p.stat(
+                "Documents cut",
+                "Documents that packing cut to fit a sequence in the time range.",
+                p.COUNT,
+                IN_RANGE.count(c.DOCUMENTS_CUT),
+            ),
+            p.stat(
+                "Samples filtered",
+                "Samples that a filter rejected in the time range.",
+                p.COUNT,
+                IN_RANGE.count(c.SAMPLES_FILTERED),
+            ),
+        ],
+        [
+            p.breakdown("Packed tokens", "All ranks together. Padding is work for nothing.", c.PACKED_TOKENS),
+            p.graph(
+                "Each source's share",
+                "Of the samples that the run's datasets give, after their own stages. In a mix, this should "
+                "match the weights.",
+                p.SHARE,
+                {"{{dataset}} ({{run}})": f"({of_source} > 0) / on (run) group_left () {of_run}"},
+            ),
+            p.graph(
+                "Laps of each source",
+                "How often each source of an endless mix has been read whole since the job last started.",
+                p.COUNT,
+                {"{{dataset}} ({{run}})": f"{NOW.summed_gauge(c.SOURCE_LAPS, ('run', 'dataset'))} > 0"},
+            ).no_value("No lap of an endless mix has ended"),
+        ],
+    ]

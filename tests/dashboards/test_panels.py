@@ -1,0 +1,115 @@
+"""What the panels show for made-up jobs that are too large or too long to stage."""
+
+from shardscope_telemetry import catalogue as c
+from tests.dashboards.grafana import BOARDS, column_of, filled, marks, panel_of, queries, query_of
+from tests.dashboards.simulation import MINUTE, Rank, gives, job, promtool_test
+
+NOW = 6 * MINUTE
+
+
+def series(**runs):
+    return [each for run, ranks in runs.items() for rank in ranks for each in rank.finish(NOW).series(run)]
+
+
+def shows(title, value, board="overview", label=None, text=None, **chosen):
+    query = filled(query_of(board, title), "4m", **chosen)
+    return gives(f"sum by ({label or ''}) ({query})", NOW, ({label: text} if label else {}, value))
+
+
+def headline(run, lost, basis, cause, who):
+    return [
+        shows("Lost time", lost, label="basis", text=basis, run=run),
+        shows("Mostly because of", lost, label="cause", text=cause, run=run),
+        shows("Behind it", lost, label="who", text=who, run=run),
+    ]
+
+
+def test_one_rank_of_64_that_halves_the_speed_or_hangs_is_the_headline(tmp_path):
+    slow, hung, healthy = job(64), job(64), job(2)
+    for rank in slow:
+        rank.set(c.READ_BYTES, 1e6, source="store")
+    slow[17].lose(0.5, "slow_stage")
+    slow[0].set(c.JOB_WAIT, 0.5, cause="slow_stage")
+    for rank in hung:
+        rank.pause(MINUTE, NOW + 1)
+    hung[40].block(MINUTE, NOW + 1)
+    checks = [
+        *headline("slow", 0.5, "waiting", "slow_stage", "rank 17 on node17"),
+        *headline("hung", 1, "waiting, at least", "hang", "rank 40 on node40"),
+        *headline("healthy", 0.02, "waiting, at least", "none", "no single rank"),
+        *headline(".*", 1, "waiting, at least", "hang", "rank 40 on node40"),
+        shows("Run", 1, label="run", text="hung"),
+        shows("Mostly because of", 0, label="cause", text="no job", run="absent"),
+        shows("Longest wait now", 5 * MINUTE),
+        shows("Alerts firing", 1, label="text", text="NoProgress"),
+        shows("Alerts firing", 0, label="text", text="none", run="slow"),
+        *(shows("Stragglers", 1, "ranks", run=run) for run in ("slow", "hung")),
+        shows("Fleet's lost time", (32 + 64 + 0.04) / 130, "fleet"),
+        gives(filled(column_of("GPUs idle"), run="slow"), NOW, ({"run": "slow"}, 32)),
+        gives(filled(column_of("Read"), run="slow") + " / 1e6", NOW, ({"run": "slow"}, 64)),
+        gives(filled(column_of("Read"), run="slow", rank="(1|2)") + " / 1e6", NOW, ({"run": "slow"}, 2)),
+        # Half a minute short of four, since Prometheus 2 and 3 differ on the range's first moment.
+        gives(filled(column_of("GPU hours lost"), "210s", run="slow"), NOW, ({"run": "slow"}, 32 * 4 / 60)),
+    ]
+    for title in ("Ranks that wait most", "Worst ranks over time"):
+        top = f"topk(1, {filled(query_of('ranks', title), '4m', run='slow')})"
+        checks.append(gives(top, NOW, ({"run": "slow", "rank": 17, "host": "node17"}, 0.5)))
+    for *_, query in queries("ranks") + queries("credentials"):
+        checks.append(gives(f"count({filled(query, '4m')}) > 10", NOW))
+    promtool_test(tmp_path, series(slow=slow, hung=hung, healthy=healthy), checks)
+
+
+def test_the_headline_says_what_it_measures_and_blames_a_rank_only_if_one_stands_out(tmp_path):
+    runs = {name: job(4) for name in ("gpu", "turns", "store", "leak", "died", "old", "barrier")}
+    runs["gpu"][0].set(c.DEVICE_IDLE, 0.02).set(c.JOB_WAIT, 0.03, cause="bandwidth")
+    for number in range(4):
+        runs["turns"][number].lose(0.1, "slow_sample")
+        # No fault of the store outweighs the stage, but together they do.
+        runs["store"][number].lose(0.25, "slow_stage").set(c.TRAINER_LOST, 0.2, cause="throttled")
+        runs["store"][number].set(c.TRAINER_LOST, 0.1, cause="outage")
+        runs["old"][number].lose(0.4 if number else 0.02, "bandwidth").as_released()
+        runs["barrier"][number].block(MINUTE, NOW + 1, "other_rank" if number else "hang")
+    runs["turns"][0].set(c.JOB_WAIT, 0.4, cause="slow_sample")
+    runs["leak"][3].leak(1e6, 1e12)
+    runs["died"][1].once(c.WORKER_RESTARTS, 4 * MINUTE, reason="signal")
+    runs["partial"] = [Rank(0, 1024).set(c.JOB_WAIT, 0.25, cause="cpu")]
+    checks = [
+        *headline("gpu", 0.03, "GPU idle", "none", "no single rank"),
+        *headline("turns", 0.4, "waiting", "slow_sample", "no single rank"),
+        *headline("store", 0.55, "waiting, at least", "throttled", "no single rank"),
+        *headline("leak", 0.02, "waiting, at least", "memory", "rank 3 on node3"),
+        *headline("died", 0.02, "waiting, at least", "worker_died", "rank 1 on node1"),
+        *headline("old", 0.4, "waiting, at least", "unknown", "no single rank"),
+        *headline("barrier", 1, "waiting, at least", "hang", "rank 0 on node0"),
+        shows("Ranks missing", 1023, "ranks", run="partial"),
+        gives(filled(column_of("GPUs idle"), run="partial"), NOW, ({"run": "partial"}, 256)),
+    ]
+    promtool_test(tmp_path, series(**runs), checks)
+
+
+def test_fleet_joins_dcgm_by_host_or_pod_and_graphs_mark_events_when_they_happen(tmp_path):
+    gpus = {
+        'Hostname="node0.cluster",gpu="0"': 20,
+        'Hostname="node0.cluster",gpu="1"': 40,
+        'hostname="node1",gpu="0"': 90,
+        'Hostname="node7",pod="dcgm-exporter",exported_pod="trainer-0",gpu="0"': 75,
+        'Hostname="node7",pod="dcgm-exporter",exported_pod="another",gpu="1"': 5,
+    }
+    dcgm = [{"series": f"DCGM_FI_DEV_GPU_UTIL{{{k}}}", "values": f"{v}+0x12"} for k, v in gpus.items()]
+    eventful = Rank(host="bare").restart(2 * MINUTE).lose_issuer(2 * MINUTE, 3 * MINUTE)
+    eventful.once(c.WORKER_RESTARTS, 2 * MINUTE, reason="exit")
+    use = ({"run": "slurm"}, 0.6), ({"run": "pods"}, 0.75)
+    checks = [gives(filled(column_of("GPU use")), NOW, *use)]
+    for query in marks("overview").values():
+        marked = f"group by (run) ({filled(query)})"
+        checks += [gives(marked, 90), gives(marked, 150, ({"run": "eventful"}, 1)), gives(marked, NOW)]
+    runs = series(slurm=job(2), pods=[Rank(host="trainer-0")], eventful=[eventful])
+    promtool_test(tmp_path, runs + dcgm, checks)
+
+
+def test_without_the_recording_rules_each_dashboard_opens_with_what_to_do(tmp_path):
+    hint = "Recording rules are missing: run shardscope dashboards, and load its alerts.yml into Prometheus"
+    assert all(board["panels"][0] == panel_of(name, "Alerts firing") for name, board in BOARDS.items())
+    checks = [shows("Alerts firing", 1, board, "text", hint) for board in BOARDS]
+    checks.append(shows("Mostly because of", 1, label="cause", text="no recording rules"))
+    promtool_test(tmp_path, series(new=job(2)), checks, groups=[])
