@@ -44,6 +44,7 @@ RANKS = 2
 CORPUS = Corpus("soak", 20_000, shards=8, samples_per_shard=512)
 FAULTS = replace(STORM, key_lifetime=10, per_bytes=8 * 2**20)
 STEP_SECONDS = 0.1
+REST_SECONDS = 10  # longer than a stall or an outage of the issuer
 LOOK_STEPS = 20  # between two looks at what a rank holds
 FEWEST_LOOKS = 25  # to tell whether anything grows
 UNSENT_SECONDS = 1.0  # a worker reports twice a second, so its death loses less than this of its counts
@@ -107,11 +108,13 @@ def train(folder, seconds):
         torch.distributed.all_reduce(out_of_time)
         if out_of_time:
             (folder / "ending").touch()
-            time.sleep(15)  # for reads and restarts to finish: what is cut short cannot be counted alike
+            while not (folder / "at-rest").exists():
+                time.sleep(0.1)
+            totals = shardscope.stats().as_dict() | _retries_by_reason(metrics_url)
             break
-    del loader  # ends the refreshing of keys, so that the totals are final
+    del loader  # ends the refreshing of keys
     gc.collect()
-    totals = shardscope.stats().as_dict() | _retries_by_reason(metrics_url)
+    totals |= {name: value for name, value in shardscope.stats().as_dict().items() if "credential" in name}
     seen = {"digests": digests, "looks": looks, "totals": totals}
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
     torch.distributed.destroy_process_group()
@@ -171,6 +174,17 @@ def kill_workers(folder, store, kills, done):
             kills.count += 1
             time.sleep(0.1)  # for the store to see the last requests
             kills.recent.update(vars(store.counts() - before))
+
+
+def counts_at_rest(folder, stores, done):
+    """Once read-ahead is full. Leaving the loop then cancels reads, which the store may or may not see."""
+    while not (folder / "ending").exists() and not done.wait(0.5):
+        pass
+    before, now = None, [store.counts() for store in stores]
+    while before != [(each.requests, each.bytes_sent) for each in now] and not done.wait(REST_SECONDS):
+        before, now = [(each.requests, each.bytes_sent) for each in now], [store.counts() for store in stores]
+    (folder / "at-rest").touch()
+    return now
 
 
 def launch(folder, seconds, stores, collector_port):
@@ -281,13 +295,17 @@ def main():
                 threads.submit(disturb, stores, collector_port, done),
                 threads.submit(kill_workers, folder, stores[0], kills[0], done),
             ]
+            at_rest = threads.submit(counts_at_rest, folder, stores, done)
             try:
                 status = launch(folder, arguments.seconds, stores, collector_port)
             finally:
                 done.set()
         for each in troubles:
             each.result()
-        counts = [store.counts() for store in stores]
+        counts = [  # keys are refreshed until the ranks end
+            replace(reads, keys_issued=last.keys_issued, issuer_failures=last.issuer_failures)
+            for reads, last in zip(at_rest.result(), (store.counts() for store in stores), strict=True)
+        ]
     if status:
         return f"The job failed or hung. See {folder / 'ranks.log'}."
 
