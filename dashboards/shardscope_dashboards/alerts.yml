@@ -180,8 +180,11 @@ groups:
         with `loader.state_dict()`. To make later jobs wait longer for an issuer, set `Refresh(expired_seconds=...)`.
       runbook_url: '{{$externalURL}}/alerts?search=ShardscopeCredentialsExpiring'
   - alert: ShardscopeNoProgress
-    expr: (((rank:shardscope_current_wait:seconds > 2 * 60) + on (run, rank) group_left (host) 0 * rank:shardscope_sample:latest_timestamp1h)
-      or on (run, rank) (rank:shardscope_current_wait:seconds > 2 * 60))
+    expr: (((rank:shardscope_current_wait:seconds > 2 * 60 unless on (run, rank) (rank:shardscope_lost_by_cause:ratio{cause="other_rank"}
+      > 0.2 and on (run) max_over_time(rank:shardscope_lost:ratio[1m]) == 1)) + on (run, rank) group_left
+      (host) 0 * rank:shardscope_sample:latest_timestamp1h) or on (run, rank) (rank:shardscope_current_wait:seconds
+      > 2 * 60 unless on (run, rank) (rank:shardscope_lost_by_cause:ratio{cause="other_rank"} > 0.2 and
+      on (run) max_over_time(rank:shardscope_lost:ratio[1m]) == 1)))
     labels:
       severity: critical
     annotations:
@@ -190,7 +193,7 @@ groups:
         range printf "topk(1, run:shardscope_cause:info{run=%q})" $labels.run | query }} The cause is
         {{ .Labels.cause }}.{{ end }}'
       description: The trainer has been waiting for one batch for over 2 minutes. Time spent in a step,
-        an evaluation or a checkpoint does not count.
+        an evaluation or a checkpoint does not count, nor does waiting for a rank that is itself blocked.
       runbook: Open "Mostly because of" on the Overview dashboard. The rank to look at is beside it. For
         `outage`, `throttled`, `slow_object` or `credentials`, the job goes on by itself if the trouble
         ends in time. The Storage and Credentials dashboards have the details. For `hang` or `slow_sample`,

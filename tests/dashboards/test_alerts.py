@@ -45,7 +45,10 @@ TROUBLE = {
         (15, 15.5, 18),
         "CredentialRefreshFailing",
     ),
-    "NoProgress": (last(lambda r: r.block(START, END)), (5, 5.5, 20)),
+    "NoProgress": (
+        each(lambda r: r.block(START, END, "hang" if r.number == 2 else "other_rank")),
+        (5, 5.5, 20),
+    ),
     "StreamFailed": (last(lambda r: r.once(c.STREAMS, START, outcome="failed")), (3, 3.5, 9)),
     "RankMissing": (one_dies, (5, 12, 28)),
     "CrashLoop": (last(lambda r: r.restart(MINUTE, 2 * MINUTE, 4 * MINUTE)), (3.5, 4, 32)),
@@ -140,6 +143,10 @@ def released(ranks):
 OTHER_CASES = {
     "all starve alike": (each(lambda r: r.lose(0.6, "slow_stage")), "TrainingStarved"),
     "one rank halves the speed": (last(lambda r: r.lose(0.5, "cpu")), "TrainingStarved", "StragglerRank"),
+    "waiting for a rank that never enters its loop": (
+        last(lambda r: r.block(START, END, "other_rank")),
+        "NoProgress",
+    ),
     "a long outage": (
         each(lambda r: r.block(START, END, "outage").set(c.RETRIES, 10, START, END, reason="unreachable")),
         "NoProgress",

@@ -102,10 +102,11 @@ ALERTS = (
     Alert(
         "ShardscopeNoProgress",
         "critical",
-        f.with_host(f"{f.RANK_WAIT} > {minutes(t.NO_PROGRESS)}"),
+        f.with_host(f"{f.RANK_WAIT} > {minutes(t.NO_PROGRESS)} unless on (run, rank) ({f.HELD_UP})"),
         _on_rank("the trainer is blocked on the loader and no batch arrives." + _CAUSE),
         f"The trainer has been waiting for one batch for over {t.NO_PROGRESS // 60} minutes. Time spent "
-        "in a step, an evaluation or a checkpoint does not count.",
+        "in a step, an evaluation or a checkpoint does not count, nor does waiting for a rank that is itself "
+        "blocked.",
         (
             'Open "Mostly because of" on the Overview dashboard. The rank to look at is beside it.',
             "For `outage`, `throttled`, `slow_object` or `credentials`, the job goes on by itself if the "

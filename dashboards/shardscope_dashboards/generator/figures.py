@@ -133,6 +133,8 @@ RANK_LOST = _record(
     f"{first_of(_STUCK, f'clamp_max({_OWN_LOSS}, 1)', aggregate('sum', f'0 * {LIVE}', RANK), per=RANK)} "
     f"* on (run, rank) group_left (host) {LIVE}",
 )
+# The window covers the culprit being scraped first once it has recovered.
+HELD_UP = f"{_FOR_OTHERS} > 0.2 and on (run) max_over_time({RANK_LOST}[1m]) == 1"
 
 # Rank 0's sum over steps is the figure. Without a process group it stays at 0, and without rank 0 it is
 # absent; the job then loses at least what its worst rank does. The margin is for the sum's coarser updates.
