@@ -9,7 +9,7 @@ import psutil
 
 from shardscope_telemetry import identity
 
-CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> float:
@@ -68,7 +68,7 @@ def _quotas() -> Iterator[float]:
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, whose limits hold too. Versions 1 and 2."""
     with contextlib.suppress(OSError, ValueError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in OWN_CGROUPS.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 own = Path(name.lstrip("/"))

@@ -1,5 +1,6 @@
 """Python stacks as one line of text, and the user's own line in them."""
 
+import itertools
 import re
 import sysconfig
 import traceback
@@ -37,6 +38,12 @@ def users_line(frames: Sequence[Frame]) -> str:
             break  # beyond this lies the script that started the loader
     own = [frame for frame in called if not _is_library(frame[0])]
     return as_text((own or called or list(frames))[:1])
+
+
+def called_by_us(frames: Sequence[Frame]) -> list[Frame]:
+    """Those within our innermost call, if any of them is the user's own."""
+    called = list(itertools.takewhile(lambda frame: not _is_ours(frame[0]), frames))
+    return called if any(not _is_library(file) for file, _, _ in called) else []
 
 
 def as_text(frames: Sequence[Frame]) -> str:

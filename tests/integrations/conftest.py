@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardscope
+from shardscope_telemetry.emit.runtime import runtime
 from tests.examples.conftest import number_of, write_numbers
 from tests.support import free_port
 
@@ -25,6 +26,13 @@ def filtered(numbers, **options):
     """A dataset whose ranks do not share a state."""
     dataset = shardscope.StreamingDataset(numbers, shuffle=True, transform=number_of, **options)
     return dataset.filter(lambda number: number % 3)
+
+
+def steps_counted():
+    """The optimizer steps that this process's lost time is summed over, for its latest loader."""
+    rank = runtime.get().as_rank()
+    rank.settle()
+    return rank.steps()[-1].done
 
 
 def as_first_released(state):

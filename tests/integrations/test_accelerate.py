@@ -1,7 +1,7 @@
 from accelerate import Accelerator
 
 import shardscope
-from tests.integrations.conftest import KEPT, filtered, on_ranks
+from tests.integrations.conftest import KEPT, filtered, on_ranks, steps_counted
 
 
 def test_states_with_stages_are_merged_and_resume_on_any_ranks(numbers, tmp_path):
@@ -24,6 +24,18 @@ def test_states_with_stages_are_merged_and_resume_on_any_ranks(numbers, tmp_path
         return taken
 
     assert sorted(n for each in on_ranks(2, save) + on_ranks(3, resume) for n in each) == KEPT
+
+
+def test_lost_time_is_summed_over_accumulated_steps_unless_the_user_says_otherwise(numbers):
+    def job():
+        accelerator = Accelerator(gradient_accumulation_steps=4)
+        assert len(list(accelerator.prepare(shardscope.DataLoader(filtered(numbers), 2)))) == 16
+        assert steps_counted() == 4
+        shardscope.observe(batches_per_step=8)
+        list(shardscope.watch(range(16), "said"))
+        assert steps_counted() == 2
+
+    on_ranks(1, job)
 
 
 def test_a_prepare_that_has_changed_gets_a_warning(numbers, warned, monkeypatch):

@@ -11,7 +11,7 @@ import shardscope
 from shardscope.pytorch.lightning import ShardscopeCallback
 from tests.examples.conftest import number_of
 from tests.examples.lightning_job import Recorder, trainer
-from tests.integrations.conftest import KEPT, as_first_released, filtered, on_ranks
+from tests.integrations.conftest import KEPT, as_first_released, filtered, on_ranks, steps_counted
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -57,6 +57,19 @@ def test_states_of_ranks_are_merged_and_resume_on_any_ranks(numbers, tmp_path):
         assert sorted(n for at, batch in taken + rest if at == epoch for n in batch) == KEPT
     padded = [step for rank in on_ranks(3, resume) for step in rank]  # which may repeat some
     assert {n for at, batch in taken + padded if at == 0 for n in batch} == set(KEPT)
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_lost_time_is_summed_over_lightnings_own_steps(numbers, watched):
+    def fit():
+        dataset = shardscope.StreamingDataset(numbers, transform=number_of)
+        loader = torch.utils.data.DataLoader(dataset, 6) if watched else shardscope.DataLoader(dataset, 6)
+        fitting = trainer(max_epochs=3, accumulate_grad_batches=3)
+        fitting.fit(Recorder(), shardscope.watch(loader) if watched else loader)
+        return fitting.global_step, steps_counted()
+
+    # An epoch's 8 batches make 3 steps. The very last is short, and only a further pass would close it.
+    assert on_ranks(1, fit) == [(9, 8)]
 
 
 def test_a_lightning_that_keeps_its_batches_elsewhere_gets_a_warning(numbers, warned, monkeypatch):

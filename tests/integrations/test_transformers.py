@@ -5,7 +5,8 @@ import torch
 
 import shardscope
 from tests.examples.conftest import number_of, write_numbers
-from tests.integrations.conftest import KEPT, filtered, on_ranks
+from tests.integrations.conftest import KEPT, filtered, on_ranks, steps_counted
+from tests.support.shards import sample, write_shards
 
 
 def document(number):
@@ -31,9 +32,16 @@ def test_a_packed_batch_gives_the_loss_of_its_documents_one_by_one(numbers):
     assert model(**batch, use_cache=False, attention_mask=mask).loss.item() != alone
 
 
+def tiny_tokenizer():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+
+
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
 def test_two_ranks_resume_exactly_and_evaluate_each_sample_once(numbers, tmp_path, kind):
-    import tokenizers
     import transformers
     import trl
 
@@ -44,8 +52,7 @@ def test_two_ranks_resume_exactly_and_evaluate_each_sample_once(numbers, tmp_pat
         if kind == "SFTTrainer"
         else (transformers.Trainer, transformers.TrainingArguments)
     )
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+    tokenizer = tiny_tokenizer()
 
     class Noting(ShardscopeMixin, base):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -85,6 +92,46 @@ def test_two_ranks_resume_exactly_and_evaluate_each_sample_once(numbers, tmp_pat
     assert evaluated == [token for number in KEPT for token in document(number)["input_ids"][1:]]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stock_sft_trainer_is_right_or_refused(numbers, tmp_path, ranks):
+    import datasets
+    import trl
+
+    class Noting(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.seen += inputs["input_ids"][:, 0].tolist()
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def wrapped(**options):
+        """It takes only the types of `datasets`."""
+        documents = filtered(numbers, uneven="keep", **options).map(document)
+        return datasets.IterableDataset.from_generator(lambda: iter(documents), cache_dir=tmp_path)
+
+    def trained(dataset, checkpoint=None, **options):
+        sizes = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 16 // ranks}
+        args = trl.SFTConfig(tmp_path / "run", use_cpu=True, bf16=False, **sizes, **options)
+        training = Noting(tiny_model(), args=args, train_dataset=dataset, processing_class=tiny_tokenizer())
+        training.seen = []
+        training.train(checkpoint)
+        torch.distributed.barrier()
+        return training.seen
+
+    def refused():
+        return pytest.raises(shardscope.ConfigurationError, match="ShardscopeMixin")
+
+    def job():
+        with pytest.raises(TypeError, match="must be a `Dataset`"):
+            trained(filtered(numbers).map(document))
+        seen = trained(wrapped(world_size=1, rank=0))
+        with refused():
+            trained(wrapped(world_size=1, rank=0), str(tmp_path / "run" / "checkpoint-1"))
+        with refused():  # or half of the data would be lost
+            trained(wrapped(), dataloader_num_workers=2 if ranks == 1 else 0)
+        return seen
+
+    assert sorted(n for rank in on_ranks(ranks, job) for n in rank) == KEPT
+
+
 class Guess(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -93,6 +140,45 @@ class Guess(torch.nn.Module):
     def forward(self, labels):
         self.seen.append(labels.tolist())
         return {"loss": (labels - self.guess).square().mean(), "logits": labels + self.guess}
+
+
+def test_each_rank_fetches_only_its_share_and_a_resume_nothing_that_was_trained_on(store, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    from shardscope.pytorch.transformers import ShardscopeMixin
+
+    url, size = write_shards(store, [16] * 4, size=20_000), 20_000
+    shardscope.index(url, target_bytes=4 * size)
+
+    class Mixed(ShardscopeMixin, Trainer):
+        pass
+
+    def fetched(checkpoint):
+        """The samples that were trained on, and how many times the store sent each one's payload."""
+
+        def job():
+            dataset = shardscope.StreamingDataset(url, transform=lambda each: {"labels": int(each["cls"])})
+            sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+            args = TrainingArguments(tmp_path, use_cpu=True, num_train_epochs=1, save_steps=2, **sizes)
+            training = Mixed(Guess(), args, train_dataset=dataset)
+            training.train(checkpoint)
+            assert steps_counted() == len(training.model.seen) // 2
+            return [n for batch in training.model.seen for n in batch]
+
+        began = len(store.requests())
+        seen = sorted(n for rank in on_ranks(2, job) for n in rank)
+        sent = []
+        for request in store.requests()[began:]:
+            if request.method == "GET" and request.url.endswith(".tar"):
+                first = int(request.range.removeprefix("bytes=").partition("-")[0]) if request.range else 0
+                shard = int(request.url[-7:-4])
+                body = store.get(request.url)[first : first + request.bytes_sent]
+                sent += [n for n in range(16 * shard, 16 * shard + 16) if sample(n, size)["bin"] in body]
+        return seen, sorted(sent)
+
+    assert fetched(None) == ([*range(64)], [*range(64)])
+    seen, sent = fetched(str(tmp_path / "checkpoint-2"))
+    assert len(seen) == 32 and sent == seen
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,3 +1,4 @@
+import re
 import uuid
 
 import torch
@@ -37,6 +38,58 @@ def test_the_applications_processor_gets_spans_with_the_semantic_conventions(sto
     )
     assert stream["process.pid"] == stream["pid"] and retry["http.response.status_code"] == 503
     assert retry["seconds"] >= retry["backoff"]
+
+
+def test_each_attempts_span_has_the_id_that_the_store_gave_that_request():
+    code = """
+        import http.server
+        given, spans = [], []
+
+        class Store(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                header = self.path.rpartition("/")[2]
+                refuses = not any(header in each for each in given)
+                given.append(f"{header}-{len(given)}")
+                self.send_response(503 if refuses else 200)
+                self.send_header(header, given[-1])
+                self.send_header("Content-Length", "0" if refuses else "1")
+                self.end_headers()
+                self.wfile.write(b"" if refuses else b"x")
+
+        class Processor:
+            def on_end(self, span):
+                if "status" in span.attributes:
+                    spans.append([span.name, *map(span.attributes.get, ("request_id", "aws.request_id"))])
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        shardscope.observe(span_processor=Processor())
+        for header in ("X-Amz-Request-Id", "x-ms-request-id", "X-GUploader-UploadID", "X-Request-Id"):
+            assert shardscope.open(f"http://127.0.0.1:{server.server_port}/{header}").read() == b"x"
+        until(lambda: len(spans) >= 8)
+        tell([given, spans])
+        """
+    given, spans = told(job(code))
+    assert spans == [
+        [name, id, id] for name, id in zip(["shardscope.retry", "shardscope.stream"] * 4, given, strict=True)
+    ]
+
+
+def test_a_real_stores_request_id_reaches_the_span_of_a_failure(minio):
+    code = """
+        spans = []
+        class Processor:
+            def on_end(self, span):
+                spans.append(dict(span.attributes))
+        shardscope.observe(span_processor=Processor())
+        try:
+            shardscope.open(sys.argv[1]).read()
+        except shardscope.NotFoundError:
+            until(lambda: any(each.get("status") == 404 for each in spans))
+        tell(next(each for each in spans if each.get("status") == 404))
+        """
+    span = told(job(code, f"s3://{minio.bucket}/absent"))
+    assert re.fullmatch("[0-9A-F]{16}", span["aws.request_id"]) and span["error.type"]
 
 
 def test_a_busy_metrics_port_is_taken_once_it_is_free():

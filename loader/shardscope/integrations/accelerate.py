@@ -15,6 +15,7 @@ from shardscope.pipeline.tracker import Tracker
 from shardscope.plan.state_format import merge_states
 from shardscope.storage.local import replacing
 
+_SPLITTERS = {"IterableDatasetShard", "DataLoaderDispatcher"}
 _prepared: "weakref.WeakKeyDictionary[Any, list[Tracker]]" = weakref.WeakKeyDictionary()
 
 
@@ -66,6 +67,12 @@ class Accelerated:
                 gradients._remove_dataloader(status)
 
 
+def batches_per_step() -> int | None:
+    state = sys.modules.get("accelerate.state")
+    batches = int(state.GradientState().num_steps) if state and state.is_initialized() else 1
+    return batches if batches > 1 else None
+
+
 def has_one_state(tracker: Tracker) -> bool:
     """Whether `save_state`, which has one file for all ranks, can keep the loader's place by itself."""
     return tracker.dataset.pipeline.shares_state or tracker.dataset.placement()[1] == 1
@@ -99,10 +106,13 @@ def _keep_states_of_ranks(accelerator: Any, tracker: Tracker, number: int) -> No
 def refuse_second_split(dataset: object) -> None:
     """Accelerate splits what torch's own DataLoader yields, and would drop the other ranks' shares unseen."""
     accelerate = sys.modules.get("accelerate.state")
-    if accelerate is None or not accelerate.is_initialized():
+    if accelerate is None:
         return
-    wrapped = getattr(accelerate.GradientState().active_dataloader, "dataset", None)
-    if dataset is wrapped or dataset is getattr(wrapped, "dataset", None):
+    active = accelerate.GradientState().active_dataloader if accelerate.is_initialized() else None
+    wrapped = getattr(active, "dataset", None)
+    # Inside a wrapper, such as the `datasets.IterableDataset` that SFTTrainer asks for, only the stack tells.
+    callers = (type(frame.f_locals.get("self")).__name__ for frame in frames_of("accelerate.data_loader"))
+    if dataset is wrapped or dataset is getattr(wrapped, "dataset", None) or _SPLITTERS.intersection(callers):
         if transformers.is_trainer_calling():
             raise ConfigurationError(
                 f"Trainer would split this dataset between ranks a second time. {transformers.USE_THE_MIXIN}"

@@ -31,6 +31,13 @@ def epoch() -> int | None:
         return int(trainer.current_epoch)
 
 
+def batches_per_step() -> int | None:
+    trainer = _fitting_trainer(_selves())
+    if trainer is None:
+        return None
+    return 1 if trainer.validating or trainer.sanity_checking else int(trainer.accumulate_grad_batches)
+
+
 def prefetch_probe() -> Callable[[], bool]:
     """Given no length, Lightning fetches one batch ahead of training. The result says if it holds one now.
 

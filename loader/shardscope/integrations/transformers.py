@@ -19,6 +19,15 @@ def is_trainer_calling() -> bool:
     return any(frames_of("transformers.trainer"))
 
 
+def batches_per_step() -> int | None:
+    for frame in frames_of("transformers.trainer"):
+        if batches := getattr(
+            getattr(frame.f_locals.get("self"), "args", None), "gradient_accumulation_steps", 0
+        ):
+            return 1 if _is_trainer_evaluating() else int(batches)
+    return None
+
+
 def refuse_rebuilt_loader() -> None:
     """To skip batches, `Trainer` builds a loader of torch's from the parts of ours, with another order."""
     skipping = any(each.f_code.co_name == "skip_first_batches" for each in frames_of("accelerate"))
@@ -32,6 +41,10 @@ def refuse_resume_without_length(length: Callable[[], int]) -> None:
         return
     for call in (frame.f_locals for frame in frames_of("transformers.trainer")):
         if call.get("resume_from_checkpoint") and "self" in call and not call["self"].args.ignore_data_skip:
+            if any(frames_of("datasets")):  # which has no length, and does not pass the epoch on
+                raise ConfigurationError(
+                    f"Trainer cannot find its place again through a datasets.IterableDataset. {USE_THE_MIXIN}"
+                )
             try:
                 length()
             except TypeError:

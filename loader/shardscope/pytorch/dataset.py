@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError
-from shardscope.integrations import accelerate, transformers
+from shardscope.integrations import accelerate, datasets, transformers
 from shardscope.pipeline import building, checkpoints, opening, origins, subsets
 from shardscope.pipeline.dataset import Dataset, Splitting
 from shardscope.pipeline.definition import BLOCK_BYTES
@@ -238,6 +238,8 @@ class StreamingDataset(IterableDataset[Any]):
 
     def _refuse_wrong_use(self) -> None:
         transformers.refuse_resume_without_length(self.__len__)
+        if info := get_worker_info():
+            datasets.refuse_stopped_workers(info.num_workers)
         if self._core.placement()[1] > 1:
             accelerate.refuse_second_split(self)
 

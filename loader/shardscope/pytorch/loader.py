@@ -11,7 +11,7 @@ import torch.utils.data
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, ShardscopeError
-from shardscope.integrations import accelerate, distributed_checkpoint, lightning, transformers
+from shardscope.integrations import accelerate, accumulation, distributed_checkpoint, lightning, transformers
 from shardscope.pipeline import layouts
 from shardscope.pipeline.deliveries import Delivery
 from shardscope.pipeline.origins import Origin
@@ -242,7 +242,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         placing = Placing(checked_device(self.device), self.pin_memory, from_workers=self.num_workers > 0)
         batches = self._batches(tracker, running, placing if placing.has_work else None)
         timed = trainer.timed_pass(
-            batches, name, epoch, running.delivered_all, self.num_workers, cuda.InUse(placing.device)
+            batches,
+            name,
+            epoch,
+            running.delivered_all,
+            self.num_workers,
+            cuda.InUse(placing.device),
+            accumulation.batches_per_step(),
         )
         yield from self._placed(timed, running.delivered_all)
 
@@ -287,5 +293,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             self._plain_passes,
             workers=self.num_workers,
             device=cuda.InUse(placing.device),
+            batches_per_step=accumulation.batches_per_step(),
         )
         return self._placed(timed, lambda: False)

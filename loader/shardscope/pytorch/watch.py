@@ -7,19 +7,19 @@ from typing import Any, Generic, TypeVar, cast
 from shardscope.errors import ConfigurationError
 from shardscope_telemetry import settings
 from shardscope_telemetry.emit import events
-from shardscope_telemetry.emit.idle import FindDevice, no_device
 from shardscope_telemetry.emit.trainer import timed_pass
 from shardscope_telemetry.emit.watched import classified
 
 T = TypeVar("T")
 
 
-def _gpu_in_use() -> FindDevice:
+def _of_the_training() -> dict[str, Any]:
     if "torch" not in sys.modules:  # which takes seconds to import
-        return no_device
-    from shardscope.pytorch.cuda import InUse
+        return {}
+    from shardscope.integrations import accumulation
+    from shardscope.pytorch import cuda
 
-    return InUse()
+    return {"device": cuda.InUse(), "batches_per_step": accumulation.batches_per_step()}
 
 
 class Watched(Generic[T]):
@@ -35,7 +35,7 @@ class Watched(Generic[T]):
             return iter(self._loader)
         self._passes += 1
         return timed_pass(
-            classified(self._loader, self._name), self._name, self._passes - 1, device=_gpu_in_use()
+            classified(self._loader, self._name), self._name, self._passes - 1, **_of_the_training()
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -100,6 +100,11 @@ def is_outlier(seconds: float, mean: float | None, earlier: Sequence[float], tog
     return not together or seconds >= 1
 
 
+def stands_out(seconds: float, longest: float, hang_seconds: float) -> bool:
+    """Whether a wait of which nothing else is known is a hang. `longest` is 0 before the first batch."""
+    return longest > 0 and seconds >= max(hang_seconds, _SLOW_CALL_TIMES * longest)
+
+
 def lacks_cores(workers: float, cores: float, cpu: float, queued: float, busy: float) -> bool:
     """`cpu`, `queued` and `busy` count the workers that are on a core, in the run queue, and in a stage."""
     if workers > cores and busy > 1.2 * cores and (cpu >= 0.75 * cores or queued >= 0.3 * busy):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.collect import causes, stretches
+from shardscope_telemetry.collect import causes, stretches, unseen
 from shardscope_telemetry.collect.circumstances import Circumstances
 from shardscope_telemetry.collect.recent import StoreHistory, Window
 from shardscope_telemetry.collect.stretches import Stretch
@@ -44,6 +44,8 @@ class Observer:
 
     def __init__(self, recorder: Recorder, hang_seconds: float) -> None:
         self.stretches: dict[Maker, Stretch] = {}
+        self.hold_ups: dict[tuple[int, int], Stretch] = {}  # of waits for workers that are not ours
+        self._longest = defaultdict[str, float](float)  # wait, by dataset
         self.usage = Usage(recorder)
         self.kept = Findings()
         self._recorder, self._hang_seconds = recorder, hang_seconds
@@ -66,22 +68,26 @@ class Observer:
         self.stretches = {
             each: stretches.follow(each, before.get(each), now) for each in current.makers.copy()
         }
-        for maker, stretch in before.items():
-            if stretch.sample and self.stretches.get(maker) is not stretch:
-                self._long_calls[maker.dataset, stretch.together].append(stretch.seconds)
-                self._keep_as_slow(stretch)
+        ended = [stretch for maker, stretch in before.items() if self.stretches.get(maker) is not stretch]
+        held_up, self.hold_ups = self.hold_ups, {}
         # Those under way come first, so that none is seen after it has been taken as finished.
         under_way = [wait for each in current.passes.copy() if (wait := each())]
         finished = [current.finished_waits.popleft() for _ in range(len(current.finished_waits))]
         for (key, dataset, step, seconds, stage), lost in finished:
             booked, sight = self._seen.pop(key, (0.0, _Sight(stage) if stage else _UNSEEN))
+            self._longest[dataset] = max(self._longest[dataset], seconds)
             hidden = max(seconds - lost, 0.0)  # a device is idle at the end of a wait, not at its start
             for start, end, seen in (*self._held.pop(key, ()), (booked, hidden + lost, sight)):
                 if (more := end - max(start, hidden)) > 0:
                     self._pieces[dataset].append((step, more, seen))
         for wait in under_way:
             if all(wait.key != each[0] for each, _ in finished):
-                self._sight(wait, processes)
+                self._sight(wait, held_up.get(wait.key), processes)
+        ended += [stretch for key, stretch in held_up.items() if self.hold_ups.get(key) is not stretch]
+        for stretch in ended:
+            if stretch.sample:
+                self._long_calls[stretch.maker.dataset, stretch.together].append(stretch.seconds)
+                self._keep_as_slow(stretch)
 
     def waited(self) -> float:
         """The seconds that are yet to be settled."""
@@ -100,8 +106,8 @@ class Observer:
             names = families[dataset] | {""} | (set() if families[dataset] & at_work else unclaimed)
             sources = self.stretches.values(), self.usage.cores, self._window, self._history
             self._book(dataset, own, Circumstances(*sources, dataset, names, totals, processes))
-        for dataset, batches in live.get().batches.copy().items():
-            self._logs[dataset].done = batches // live.get().batches_per_step
+        for dataset in live.get().batches.copy():
+            self._logs[dataset].done = live.get().step(dataset)
         self._window = Window()
 
     def findings(self) -> list[Finding]:
@@ -112,7 +118,9 @@ class Observer:
         names = enumerate(live.get().batches.copy())
         return [self._logs[name].steps(first[at] if at < len(first) else 0) for at, name in names]
 
-    def _sight(self, wait: Wait, processes: Callable[[], Sequence[ProcessState]]) -> None:
+    def _sight(
+        self, wait: Wait, held_up: Stretch | None, processes: Callable[[], Sequence[ProcessState]]
+    ) -> None:
         booked, sight = self._seen.get(wait.key, (0.0, _UNSEEN))
         maker = wait.maker
         stretch = self.stretches.get(maker) if maker else None
@@ -122,6 +130,8 @@ class Observer:
             sight = _Sight(stretch.stage or "other", stretch, maker.replaces_dead)
             if stretch.seconds >= causes.LEAST_OUTLIER_SECONDS and stretch.stage not in _STORE_STAGES:
                 stretches.fetch_stack(stretch, processes())
+        elif not wait.stage and (stretch := self._hold_up(wait, held_up, processes())):
+            sight = _Sight(stretch.stage, stretch)
         else:
             sight = _Sight(wait.stage)
         self._seen[wait.key] = max(wait.seconds, booked), sight
@@ -129,6 +139,23 @@ class Observer:
             self._held[wait.key].append((booked, held, sight))
         if (more := wait.seconds - max(booked, held)) > 0:
             self._pieces[wait.dataset].append((wait.step, more, sight))
+
+    def _hold_up(
+        self, wait: Wait, before: Stretch | None, processes: Sequence[ProcessState]
+    ) -> Stretch | None:
+        found = unseen.hold_up(wait, processes, self._longest[wait.dataset], self._hang_seconds)
+        if (
+            found
+            and before
+            and (before.maker.pid, before.url, before.sample) == (found.maker.pid, found.url, found.sample)
+        ):
+            before.seconds, before.frames, found = found.seconds, found.frames, before
+        if found:
+            self.hold_ups[wait.key] = found
+        return found
+
+    def _goes_on(self, stretch: Stretch) -> bool:
+        return self.stretches.get(stretch.maker) is stretch or stretch in self.hold_ups.values()
 
     def _digest(self, report: Report) -> None:
         self._window.take(report)
@@ -184,14 +211,14 @@ class Observer:
         maker = stretch.maker
         if stretch.sample:
             earlier = list(self._long_calls[maker.dataset, stretch.together])
-            if self.stretches.get(maker) is not stretch and stretch.seconds in earlier:
+            if not self._goes_on(stretch) and stretch.seconds in earlier:
                 earlier.remove(stretch.seconds)
             if not causes.is_outlier(stretch.seconds, known.sample_seconds, earlier, stretch.together):
                 return None
             self._keep_as_slow(stretch)
         if stretch.seconds < self._hang_seconds:
             return "slow_sample" if stretch.sample else None
-        if self.stretches.get(maker) is stretch:
+        if self._goes_on(stretch):
             self._under_way.append(finding_of("stuck", stretch))
         return "hang"
 

@@ -9,7 +9,7 @@ from shardscope_telemetry.collect import stretches
 from shardscope_telemetry.collect.observer import Observer, finding_of
 from shardscope_telemetry.collect.stretches import SILENT_SECONDS, Stretch
 from shardscope_telemetry.loaders import loaders
-from shardscope_telemetry.wire.messages import ProcessState, SpanContext, SpanRecord, clean
+from shardscope_telemetry.wire.messages import Activity, ProcessState, SpanContext, SpanRecord, clean
 from shardscope_telemetry.wire.recorder import Recorder, warn
 from shardscope_telemetry.wire.status import Wait, live
 
@@ -38,10 +38,13 @@ class Overdue:
         if lacks_stack and wait.seconds < due + _DUMP_SECONDS:
             return
         self._told = wait.key, wait.seconds
+        held_up = observer.hold_ups.get(wait.key)
+        if held_up and held_up.maker.number is not None:
+            wait, own = wait._replace(maker=held_up.maker), [held_up]
         for stretch in own:
             self._add_span(wait, stretch)
             if stretch.maker is wait.maker:
-                observer.kept.add(finding_of("stall", stretch)._replace(value=wait.seconds))
+                observer.kept.add(finding_of("stall", held_up or stretch)._replace(value=wait.seconds))
         for_others = ["this rank's batch is ready, and another rank's is not"] * (wait.stage == "other_rank")
         doing = "; ".join(for_others or _lines(wait, own, processes))
         warn("A batch is overdue.", dataset=wait.dataset, waited=wait.seconds, doing=doing)
@@ -108,11 +111,17 @@ def _describe(stretch: Stretch, state: ProcessState | None, awaited: bool) -> st
 def _describe_report(state: ProcessState) -> str:
     silence = time.monotonic() - state.heard_at
     doing = " and ".join(
-        f"in {each['stage']} for {each['seconds'] + silence:.1f} s" + (each["url"] and f" on {each['url']}")
+        f"in {each['stage']} for {each['seconds'] + silence:.1f} s" + (_subject(each))
         for each in state.activities
     )
     words = [f"worker {state.worker} (pid {state.pid})", doing or "idle or in untimed code", *_silence(state)]
     return " ".join(words + [f"at {stacks.as_text(state.stack)}"] * bool(state.stack))
+
+
+def _subject(doing: Activity) -> str:
+    if doing["sample"]:
+        return f" on sample {doing['sample']}{' and others' * doing['together']} of {doing['url']}"
+    return doing["url"] and f" on {doing['url']}"
 
 
 def _silence(state: ProcessState | None) -> list[str]:

@@ -1,19 +1,30 @@
 """A light sampling of the user's code, from another thread: its hottest lines and largest samples."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardscope_telemetry import identity, stacks
+from shardscope_telemetry.collect.causes import LEAST_OUTLIER_SECONDS
 from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import LOOK_SECONDS, NO_ITEM, Status
+from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, LOOK_SECONDS, NO_ITEM, Status
 
 _LOOKS_A_SIZING = 10
 _MOST_SIZED = 256
 _ARRAYS = ("memoryview", "ndarray", "Tensor")
+
+
+class Call(NamedTuple):
+    """Of the user's code."""
+
+    sample: str = ""
+    url: str = ""
+    together: bool = False
+    began: float = 0.0  # perf_counter(), when it was first seen
 
 
 class Sampler:
@@ -21,13 +32,19 @@ class Sampler:
         self._recorder = recorder
         self._looks = 0
         self._held_before: dict[int, int] = {}  # by thread, the id of its items
+        self._calls: dict[int, tuple[object, float]] = {}  # by thread, where it is and since when
 
     def look(self, threads: Iterable[tuple[int, str, Status]]) -> None:
         self._looks += 1
         before, self._held_before = self._held_before, {}
+        calls, self._calls = self._calls, {}
         for thread, dataset, status in threads:
             if status.in_hand is None or status.in_hand.index[0] == NO_ITEM:
                 continue
+            place = _place(status)
+            self._calls[thread] = (
+                calls[thread] if calls.get(thread, [0])[0] == place else (place, time.perf_counter())
+            )
             items, worker = status.in_hand.items, identity.worker()
             line = stacks.users_line(stacks.frames_of(sys._current_frames().get(thread)))
             self._recorder.add_finding(Finding("hot_line", dataset, LOOK_SECONDS, time.time(), line=line))
@@ -40,6 +57,21 @@ class Sampler:
                 if size:
                     found = Finding("large_sample", dataset, size, time.time(), worker, url, sample)
                     self._recorder.add_finding(found)
+
+    def long_call(self, thread: int, status: Status) -> Call:
+        """For the reports of torch's workers, into which the rank cannot see."""
+        place, began = self._calls.get(thread, (None, time.perf_counter()))
+        if status.in_hand and time.perf_counter() - began >= LEAST_OUTLIER_SECONDS:
+            with contextlib.suppress(Exception):  # what it looks at changes under it
+                sample, _ = status.in_hand.read()
+                if sample and place == _place(status):
+                    together = status.in_hand.index[0] == ALL_ITEMS
+                    return Call(redact(str(sample[0])), public_url(sample[1]), together, began)
+        return Call()
+
+
+def _place(status: Status) -> tuple[float, int]:
+    return status.numbers[ENTERED], status.in_hand.index[0] if status.in_hand else NO_ITEM
 
 
 def _size(value: Any) -> int:

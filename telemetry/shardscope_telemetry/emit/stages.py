@@ -71,7 +71,7 @@ class _Clocks:
         self._keys_wait = 0.0  # seconds so far, less the start time of a wait that is under way
         self._used = process_time(), machine.queued_seconds("self")
         self._recorder = recorder = runtime.get().ensure_started()
-        sampler = Sampler(recorder)
+        self._sampler = sampler = Sampler(recorder)
         recorder.samplers.append(
             lambda: sampler.look((each.thread, each.dataset, each.status) for each in self._living())
         )
@@ -107,11 +107,14 @@ class _Clocks:
             Activity(
                 dataset=each.dataset,
                 stage="credentials" if each.stage == "storage" and self._key_waiters else each.stage,
-                url=public_url(each.url),
+                url=call.url or public_url(each.url),
                 seconds=perf_counter() - each.entered,
+                sample=call.sample,
+                sample_seconds=perf_counter() - call.began if call.sample else 0.0,
+                together=call.together,
             )
             for each in self._living()
-            if each.stage
+            if each.stage and (call := self._sampler.long_call(each.thread, each.status))
         ]
 
 

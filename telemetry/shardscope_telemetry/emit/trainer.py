@@ -124,7 +124,7 @@ class _Timer:
         return Wait(key, self._dataset, step, seconds, stage, maker or self._own_thread, unsure)
 
     def _step(self) -> int:
-        return self._live.batches[self._dataset] // self._live.batches_per_step
+        return self._live.step(self._dataset)
 
     def _end_wait(self, counts: bool) -> None:
         wait = (self._serial, self._number), self._dataset, self._step(), self._seconds, self.known_stage
@@ -208,6 +208,7 @@ def timed_pass(
     is_complete: Callable[[], bool] = lambda: False,
     workers: int = 0,
     device: FindDevice = no_device,
+    batches_per_step: int | None = None,
 ) -> Iterator[T]:
     """One pass over `batches`. Starting the iterator, and so the workers, counts as waiting.
 
@@ -218,6 +219,8 @@ def timed_pass(
     span = events.Span(EPOCH, events.application_span(), dataset=dataset, epoch=epoch)
     events.set_epoch(dataset, span.context)
     timer = _Timer(dataset, device if runtime.get().enabled else no_device)
+    if batches_per_step:
+        live.get().start_a_step(dataset, batches_per_step)
     events.set_gauge(TRAINER_WAITING, timer.current_wait, span, dataset=dataset)
     live.get().failure = None
     is_finalizing = sys.is_finalizing  # a pass left open is closed after this module's names have gone

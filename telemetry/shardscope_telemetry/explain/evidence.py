@@ -30,7 +30,8 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         on = f" on {words.sample(found)}" if found.sample else ""
         state = "has been stuck" if found.kind == "stuck" else "was stuck"
         at = f", at {found.line}" if found.line else ""
-        return f"{words.who(found).capitalize()} {state} for {found.value:.0f} s{on}{at}."
+        who = "the loader" if found.worker is None and not found.line else words.who(found)
+        return f"{who.capitalize()} {state} for {found.value:.0f} s{on}{at}."
     if cause in ("slow_sample", "hang") and (found := facts.first("slow_sample")):
         sizes = [each.value for each in facts.all("large_sample") if each[5:7] == found[5:7]]
         size = f" ({megabytes(sizes[0])})" if sizes and sizes[0] >= 1e5 else ""

@@ -46,6 +46,10 @@ class Activity(TypedDict):
     stage: str
     url: str
     seconds: float
+    # If the user's code has been at one sample for long, or at several `together` with this one:
+    sample: str
+    sample_seconds: float
+    together: bool
 
 
 class Report(TypedDict):

@@ -79,6 +79,17 @@ class Wait(NamedTuple):
     unsure: float = 0.0  # the seconds at its start that a device may turn out to have worked through
 
 
+class _Counting(NamedTuple):
+    """How a loader's batches make optimizer steps, from a first batch and its step on."""
+
+    batches_per_step: int = 1
+    batch: int = 0
+    step: int = 0
+
+
+_FROM_THE_START = _Counting()
+
+
 class Live:
     """What a rank's training threads leave for its observer."""
 
@@ -91,10 +102,26 @@ class Live:
         self.turns: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.batches: dict[str, int] = {}  # by dataset, in the order of first use
-        self.batches_per_step = 1
+        self.batches_per_step = 1  # the user's word, which goes before a framework's
+        self._counting: dict[str, _Counting] = {}
         self.memory: dict[tuple[str, int | None], int] = {}  # as last read, by dataset and worker
         self.failure: Ending | None = None  # of the latest pass
         self.on_pass_end: Callable[[], None] = lambda: None
+
+    def step(self, dataset: str) -> int:
+        """The optimizer step that the loader's next batch is for."""
+        each, batch, step = self._counting.get(dataset) or _FROM_THE_START
+        each = self.batches_per_step if self.batches_per_step > 1 else each
+        return step + (self.batches[dataset] - batch) // each
+
+    def start_a_step(self, dataset: str, batches_per_step: int) -> None:
+        """As frameworks do with each pass, however few batches the last step had."""
+        if self.batches_per_step == 1:
+            each, batch, _ = self._counting.get(dataset) or _FROM_THE_START
+            is_open = (self.batches[dataset] - batch) % each > 0
+            self._counting[dataset] = _Counting(
+                batches_per_step, self.batches[dataset], self.step(dataset) + is_open
+            )
 
 
 live = PerProcess(Live)
