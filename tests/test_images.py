@@ -106,7 +106,8 @@ def test_every_exif_orientation_comes_out_upright(format, orientation):
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 def test_sixteen_bits_are_scaled_and_not_clipped(format):
     grey = np.asarray(photo(32, 32).convert("L"))
-    data = saved(Image.fromarray(grey.astype(np.uint16) * 257), format)
+    kind = np.int32 if format == "PPM" else np.uint16  # Pillow 10 writes a 16-bit PPM only from mode I
+    data = saved(Image.fromarray(grey.astype(kind) * 257), format)
     assert np.array_equal(load(data, 32), np.dstack([grey] * 3))
 
 

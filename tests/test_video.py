@@ -128,6 +128,12 @@ def test_a_rotated_video_comes_out_upright_and_is_cropped_like_an_image(quarters
     assert abs(load(data, 3, size=(20, 30))[2].astype(int) - expected).max() <= 1
 
 
+def test_a_title_that_is_not_utf_8_is_no_damage():
+    data = encoded("matroska", prepare=lambda stream: stream.metadata.update(title="Zurich"))
+    assert b"Zurich" in data
+    assert np.array_equal(load(data.replace(b"Zurich", "Zürich".encode("latin-1")), 2), load(data, 2))
+
+
 def test_wide_pixels_are_made_square_by_a_size():
     data = encoded(
         ticks=range(2), prepare=lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(2))

@@ -173,6 +173,11 @@ def test_a_device_that_is_not_there_is_refused_at_once(numbers, device):
         DataLoader(StreamingDataset(numbers), device=device)
 
 
+def pretend_an_accelerator(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+
+
 class Pinnable(list):
     def pin_memory(self):
         return "pinned", list(self)
@@ -186,13 +191,13 @@ def test_pin_memory_calls_a_batchs_own_method_where_it_can_and_otherwise_warns(n
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="pin_memory"):
         assert list(loader) == [list(range(48))]
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    pretend_an_accelerator(monkeypatch)
     assert list(loader) == [("pinned", list(range(48)))]
 
 
 @pytest.mark.parametrize("option", [{"pin_memory": True}, {"device": "cuda:1"}])
 def test_large_tensors_are_received_straight_into_pinned_memory(gpu, numbers, monkeypatch, option):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    pretend_an_accelerator(monkeypatch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: gpu.pinned(tensor, may_change=False))
     dataset = StreamingDataset(numbers).map(lambda number: (large(number), large(number).numpy())).repeat()
     batches = list(

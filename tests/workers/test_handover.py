@@ -2,6 +2,7 @@
 
 import collections
 import resource
+import threading
 
 import numpy as np
 import psutil
@@ -91,6 +92,12 @@ def test_without_room_in_shared_memory_batches_take_a_slower_way(numbers, logged
     batches = list(loader_of(sized, 1, 1, worker_init_fn=allow_only_small_files))
     assert [set(array.tolist()) for (array,) in batches] == [{n} for n in range(24)]
     assert logged("has no room for the workers' batches") == 1
+
+
+def test_a_function_that_cannot_reach_a_spawned_worker_is_told_the_ways_out(numbers):
+    lock = threading.Lock()
+    with pytest.raises(Exception, match=r"(?s)pickle.*top level of a module"):
+        list(DataLoader(numbers.filter(lambda _: lock), num_workers=1, multiprocessing_context="spawn"))
 
 
 def test_a_value_that_cannot_be_pickled_is_an_error_that_names_its_field(numbers):

@@ -158,8 +158,10 @@ class Playhead:
 def _opened(data: bytes) -> tuple[Any, Any]:
     """The container, and its first stream of video."""
     av = pyav()
+    # PyAV 18 refuses a title that is not UTF-8 unless told otherwise. Later ones have no such argument.
+    lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
-        container = av.open(io.BytesIO(data), options=dict(_OPTIONS), metadata_errors="replace")
+        container = av.open(io.BytesIO(data), options=dict(_OPTIONS), **lenient)
     except av.FFmpegError as error:
         raise CorruptDataError(
             f"The video is damaged, cut short, or in no format that FFmpeg reads (it starts with "

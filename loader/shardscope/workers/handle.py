@@ -18,6 +18,12 @@ from shardscope.workers import process
 from shardscope.workers.handover import Packed, Room, SharedMemory
 from shardscope_telemetry.emit.monitor import Monitor
 
+_HOW_TO_PICKLE = (
+    "Workers that are not forked, as on macOS and from Python 3.14, get the dataset and collate_fn by "
+    "pickling. Use functions and classes from the top level of a module, or functools.partial, in place of "
+    'lambdas and nested ones. On Linux you can also pass multiprocessing_context="fork".'
+)
+
 
 class WorkerTracebackError(Exception):
     """Stands as the cause of an error that came from a worker."""
@@ -52,8 +58,10 @@ class Worker:
         try:
             with theirs, their_lifeline:
                 self._process.start()
-        except BaseException:
+        except BaseException as error:
             self._close()
+            if isinstance(error, pickle.PickleError | AttributeError | TypeError):
+                error.add_note(_HOW_TO_PICKLE)
             raise
         self.pid: int = self._process.pid
         self.monitor.started(setup.pipeline.name, number, self.pid, lambda: len(self.inbox.items))
