@@ -95,7 +95,7 @@ def test_the_demo_and_its_report_work(installed, tmp_path):
     result = json.loads(installed.run("shardscope", *arguments, cwd=tmp_path).stdout)
     assert result["ranks"] == [0]
     for page in (made_by_demo, (tmp_path / "again.html").read_text()):
-        assert result["run"] in page and "<svg" in page
+        assert result["run"] in page and "polygon(" in page
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 

@@ -134,7 +134,8 @@ def findings(folder, prometheus):
     for name, host in fired:
         yield host == victim.name, f"{name} named the host {host!r}"
     told = report(folder, "--run=two-hosts~1")
-    yield told.startswith("Rank 1 on node-b"), f"the first launch's report says: {told[:100]}..."
+    opening = " ".join(told.split("\n")[:2])
+    yield "Rank: 1 on node-b" in opening, f"the first launch's report says: {opening}"
 
 
 def main():

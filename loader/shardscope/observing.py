@@ -28,13 +28,13 @@ def observe(
     Safe to call twice: what a later call leaves out stays as it was.
 
     Args:
-        prometheus_port: Serve `/metrics` on this port plus the local rank; 0 takes any free port.
+        prometheus_port: Serve `/metrics` and a live report on this port plus the local rank; 0 takes any.
         prometheus_host: The address to serve on; loopback by default.
         registry: The application's `prometheus_client` registry, to add the metrics to.
         record: A folder for the run record, which `shardscope report` reads.
         run: The `run` label, which should be the same on every rank of a job.
         span_processor: One of the application's OpenTelemetry pipeline, to be given every span.
-        gpu_hour_cost: The price of one rank for an hour, which the run record keeps.
+        gpu_hour_cost: The price of one rank for an hour, for the cost of waiting in the report.
         batches_per_step: The batches in one optimizer step, with gradient accumulation; 1 at first.
     """
     if batches_per_step is not None:

@@ -69,7 +69,8 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 
 
 class Ending(NamedTuple):
-    outcome: Literal["finished", "failed", "signal", "unknown"]  # unknown: still running, or killed outright
+    # No record says "killed": that is an "unknown" whose reader finds that it is no longer being written.
+    outcome: Literal["finished", "failed", "signal", "killed", "unknown"]
     time: float
     error: str = ""
     cause: str = "none"

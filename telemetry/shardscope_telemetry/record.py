@@ -11,14 +11,16 @@ timings.jsonl       when each batch came and each worker was in each stage, one 
 
 import contextlib
 import functools
+import re
 import sys
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from shardscope_telemetry.catalogue import METRICS
+from shardscope_telemetry.catalogue import EPOCH, METRICS
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import Setup
@@ -34,8 +36,9 @@ FORMAT = "shardscope-run-record"
 TOTALS = "totals.json"
 TIMINGS = "timings"
 SAVE_SECONDS = 2.0
+_LONG_AGO = 300.0  # seconds, and more than the hosts' clocks differ
 SIGNALS = ("SIGTERM", "SIGHUP")
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class RecordError(Exception):
@@ -127,6 +130,7 @@ class RankRecord:
     # Nor has one of version 2 these.
     workers: Sequence[Sighting] = ()
     unfinished: Sequence[Sighting] = ()  # the last sight of each long wait for an object that never came
+    batches_per_step: int = 1
     recent_spans: Sequence[Mapping[str, Any]] = ()
 
     def spans(self) -> list[RecordedSpan]:
@@ -135,7 +139,7 @@ class RankRecord:
         return sorted(_readable(_span, lines), key=lambda span: span.start)
 
     def timings(self) -> list[Timings]:
-        return _readable(functools.partial(_built, Timings), _lines(self.folder, TIMINGS))
+        return _readable(functools.partial(built, Timings), _lines(self.folder, TIMINGS))
 
 
 def _lines(folder: Path | None, *names: str) -> Iterator[Any]:
@@ -150,7 +154,7 @@ def _readable(read: Callable[[Any], T], lines: Iterable[Any]) -> list[T]:
     for line in lines:
         try:
             found.append(read(line))
-        except _DAMAGE:
+        except DAMAGE:
             continue
     return found
 
@@ -176,13 +180,42 @@ def read_record(path: Path) -> RankRecord:
                 f"up to version {VERSION}. Upgrade it: pip install -U shardscope"
             )
         return record_of(totals, path.parent)
-    except (*_DAMAGE, OSError) as error:
+    except (*DAMAGE, OSError) as error:
         raise RecordError(f"{path} is not a readable run record ({type(error).__name__}: {error}).") from None
+
+
+def with_killed_marked(records: Sequence[RankRecord]) -> list[RankRecord]:
+    """Tells the ranks that were killed from those that run, by watching whether their records still change.
+
+    That holds across hosts and containers, as a process id would not.
+    """
+    silent = [each for each in records if each.ending.outcome == "unknown" and not each.finished]
+    deadline = time.monotonic() + 3 * SAVE_SECONDS
+    while silent := [each for each in silent if not _has_changed(each)]:
+        if time.monotonic() > deadline or all(time.time() - each.updated > _LONG_AGO for each in silent):
+            break
+        time.sleep(SAVE_SECONDS / 8)
+    killed = {each.folder for each in silent}
+    return [
+        replace(each, ending=Ending("killed", each.updated)) if each.folder in killed else each
+        for each in records
+    ]
+
+
+def _has_changed(record: RankRecord) -> bool:
+    assert record.folder
+    try:
+        # Opened and not only looked up, which makes NFS ask its server. The time is among the first fields.
+        with (record.folder / TOTALS).open("rb") as file:
+            updated = re.search(rb'"updated": ?([\d.]+)', file.read(1 << 12))
+    except OSError:
+        return False
+    return updated is not None and float(updated[1]) != record.updated
 
 
 def record_of(totals: Mapping[str, Any], folder: Path | None) -> RankRecord:
     def each_of(kind: type[T], name: str) -> list[T]:
-        return [_built(kind, each) for each in totals.get(name, ())]
+        return [built(kind, each) for each in totals.get(name, ())]
 
     return RankRecord(
         folder=folder,
@@ -198,11 +231,12 @@ def record_of(totals: Mapping[str, Any], folder: Path | None) -> RankRecord:
         world_size=totals.get("world_size") and int(totals["world_size"]),
         gpu_hour_cost=totals.get("gpu_hour_cost") and float(totals["gpu_hour_cost"]),
         findings=each_of(Finding, "findings"),
-        setups={name: _built(Setup, each) for name, each in totals.get("setups", {}).items()},
+        setups={name: built(Setup, each) for name, each in totals.get("setups", {}).items()},
         steps=[each._replace(losses=_Losses(each.losses)) for each in each_of(Steps, "steps")],
         troubles=each_of(Trouble, "troubles") if "troubles" in totals else _troubles_in_spans(folder),
         workers=each_of(Sighting, "workers"),
         unfinished=each_of(Sighting, "unfinished"),
+        batches_per_step=max(int(totals.get("batches_per_step", 1)), 1),
     )
 
 
@@ -217,7 +251,7 @@ class _Losses:
         return zip(*self._columns, strict=True)
 
 
-def _built(kind: type[T], fields: Mapping[str, Any]) -> T:
+def built(kind: type[T], fields: Mapping[str, Any]) -> T:
     """Passes over fields that a later release has added, and refuses a number that is none."""
     readers = _readers(kind)  # type: ignore[arg-type]
     return kind(**{name: readers[name](value) for name, value in fields.items() if name in readers})
@@ -238,9 +272,20 @@ def _troubles_in_spans(folder: Path | None) -> list[Trouble]:
     return troubles.all()
 
 
+def _failure_in_spans(folder: Path | None) -> Ending | None:
+    """Version 1 knew only the type of the error that ended a pass."""
+    passes = [each for each in _readable(_span, _lines(folder, "notable")) if each.name == EPOCH.name]
+    last = max(passes, key=lambda each: each.end, default=None)
+    if last is None or not last.error:
+        return None
+    return Ending("failed", last.end, last.error, dataset=str(last.attributes.get("dataset", "")))
+
+
 def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
     if totals.get("ending"):
-        return _built(Ending, totals["ending"])
+        return built(Ending, totals["ending"])
+    if totals["version"] == 1 and (failure := _failure_in_spans(folder)):
+        return failure
     for path in [folder / name for name in SIGNALS] if folder else ():
         with contextlib.suppress(OSError):
             if (status := path.stat()).st_size:

@@ -1,12 +1,53 @@
-"""Reads ranks' totals back from the text of a `/metrics` page."""
+"""Reads back what a rank's port serves: the totals of `/metrics`, and the status beside them."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardscope_telemetry.catalogue import METRICS
+from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.record import DAMAGE, Sighting, built
+from shardscope_telemetry.steps import JobLoss, Laggard
+from shardscope_telemetry.wire import quick_json
+
+STATUS_PATH = "/status.json"
+
+
+class Status(NamedTuple):
+    """What metrics cannot hold, since their series must not grow with workers, samples or ranks."""
+
+    time: float
+    workers: Sequence[Sighting]
+    findings: Sequence[Finding]
+    job: JobLoss | None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "time": self.time,
+            "workers": [each._asdict() for each in self.workers],
+            "findings": [each._asdict() for each in self.findings],
+            "job": self.job
+            and self.job._asdict() | {"laggards": [each._asdict() for each in self.job.laggards]},
+        }
+
+
+def status_in(page: bytes) -> Status | None:
+    """None for any other page, as a collector or an older release gives."""
+    try:
+        found = quick_json.loads(page)
+        job = found["job"] and built(JobLoss, found["job"])
+        return Status(
+            float(found["time"]),
+            [built(Sighting, each) for each in found["workers"]],
+            [built(Finding, each) for each in found["findings"]],
+            job and job._replace(laggards=[built(Laggard, each) for each in found["job"]["laggards"]]),
+        )
+    except DAMAGE:
+        return None
 
 
 def ledgers_in(page: str) -> dict[tuple[str, str], Ledger]:

@@ -103,6 +103,22 @@ class StageTotals:
     items_out: float = 0
 
 
+def padding_share(ledger: Ledger) -> float | None:
+    tokens = ledger.total(metrics.PACKED_TOKENS)
+    return ledger.total(metrics.PACKED_TOKENS, kind="padding") / tokens if tokens else None
+
+
+def filtered_share(ledger: Ledger) -> float | None:
+    """Of the samples that reached a dataset's first filter."""
+    filtered, stages = by_label(ledger, metrics.SAMPLES_FILTERED, "dataset"), named_stages(ledger)
+    reached = 0.0
+    for dataset, count in filtered.items():
+        # Metrics don't say which stages are filters, but one that drops far more than was filtered is none.
+        own = (each for each in stages if each.dataset == dataset)
+        reached += max((e.items_in for e in own if 0 < e.items_in - e.items_out <= 2 * count), default=0)
+    return min(sum(filtered.values()) / reached, 1.0) if reached else None
+
+
 def named_stages(ledger: Ledger) -> list[StageTotals]:
     """The pipeline's stages that have run, the costliest first."""
     stages: dict[tuple[str, str], StageTotals] = {}

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from shardscope_telemetry import catalogue
 
 MOST_FOR_A_RANK = 64
-MOST_URLS = 4
+MOST_URLS = 3
 _MAX_DETAIL_CHARACTERS = 500
+_MAX_PROCESSES = 256
 # Events this close together are one burst. Attempts at one object may be a timeout apart.
 _BURST_SECONDS, _SAME_OBJECT_SECONDS = 1.0, 60.0
 _EACH_OBJECT_APART = ("failed", "stall", "restart")
@@ -36,7 +37,8 @@ class Troubles:
 
     def __init__(self) -> None:
         self._found: list[Trouble] = []
-        self._expiries: dict[Hashable, float] = {}  # of the keys that each process has failed to replace
+        # By process: when its keys expire, and whether its latest refresh failed.
+        self._keys: dict[Hashable, tuple[float, bool]] = {}
 
     def take(self, span: Mapping[str, Any]) -> None:
         if span["name"] == catalogue.CREDENTIALS_REFRESH.name:
@@ -53,11 +55,16 @@ class Troubles:
         return self._found.copy()
 
     def _follow_keys(self, span: Mapping[str, Any]) -> None:
-        get, end = span["attributes"].get, span["end"] / 1e9
-        owner = get("pid")
-        expiry = self._expiries.pop(owner, math.inf)
-        if span["error"] and get("seconds_left") is not None:
-            expiry = self._expiries[owner] = end + get("seconds_left")
+        get, start, end = span["attributes"].get, span["start"] / 1e9, span["end"] / 1e9
+        expiry, was_failing = self._keys.pop(get("pid"), (math.inf, False))
+        left = get("seconds_left", math.inf)
+        self._keys[get("pid")] = end + left, bool(span["error"])
+        if len(self._keys) > _MAX_PROCESSES:
+            del self._keys[next(iter(self._keys))]
+        if span["error"]:
+            expiry = end + left
+        elif expiry < start and not was_failing:  # they ran out while nobody wanted them
+            return
         if expiry < end:
             self._found.append(Trouble("expired", "", expiry, end, workers=[get("worker", -1)]))
 
@@ -92,11 +99,17 @@ def folded(troubles: Iterable[Trouble], most: int) -> list[Trouble]:
     if len(found) > most:
         found = _bursts(found, lambda _: ())
     if len(found) > most:
-        kinds = _grouped((each for each in found if not each.scattered), lambda each: each[:2])
-        longest = (sorted(own, key=lambda each: (each.start - each.end, -each.times)) for own in kinds)
-        in_turn = [each for turn in itertools.zip_longest(*longest) for each in turn if each]
-        kept, rest = in_turn[: most * 3 // 4], in_turn[most * 3 // 4 :]
-        found = kept + _by_period(rest + [each for each in found if each.scattered], most - len(kept))
+        bursts = sorted(
+            (each for each in found if not each.scattered),
+            key=lambda each: (each.start - each.end, -each.times),
+        )
+        kinds = defaultdict[Hashable, list[Trouble]](list)
+        for each in bursts:
+            kinds[each.kind, each.reason].append(each)
+        turns = itertools.islice(itertools.zip_longest(*kinds.values()), most // 5)
+        kept = [each for turn in turns for each in turn if each][: most * 3 // 4]
+        apart = set(map(id, kept))
+        found = kept + _by_period([each for each in found if id(each) not in apart], most // 4)
     return sorted(found, key=lambda each: each.start)
 
 

@@ -1,4 +1,4 @@
-"""Real jobs that end badly, beyond those of the incident suite. Each is forked from this process.
+"""Real jobs that end badly or do little, beyond those of the incident suite.
 
 python -m tests.report.endings FOLDER [NAME ...]
 """
@@ -12,8 +12,10 @@ import threading
 import time
 from pathlib import Path
 
+import boto3  # noqa: F401 - once, and not in each job
+
 import shardscope
-from shardscope import DataLoader, StreamingDataset
+from shardscope import DataLoader, StreamingDataset, watch
 from shardscope.testing import Faults, FaultStore
 from shardscope_telemetry.record import find_records, read_record
 from tests.support import wait_until
@@ -34,11 +36,11 @@ def batches(data, workers=1):
 
 
 def once_recorded(folder, condition, signal_number):
-    def watch():
-        wait_until(lambda: condition(read_record(find_records(folder)[0])), interval=0.2)
+    def send():
+        wait_until(lambda: condition(read_record(find_records(folder)[0])), 120, interval=0.2)
         signal.pthread_kill(threading.main_thread().ident, signal_number)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=send, daemon=True).start()
 
 
 def step_raises(store, folder):
@@ -91,22 +93,36 @@ def keys_expire(store, folder):
     (folder / "gap.json").write_text(json.dumps(gap))
 
 
-ENDINGS = {
-    each.__name__: each for each in (step_raises, refused, killed, deleted, hangs, first_hangs, keys_expire)
-}
+def idle():
+    pass
+
+
+def brief():
+    list(watch(time.sleep(0.004) for _ in range(3)))
+
+
+def watched():
+    for _ in watch(range(5)):
+        time.sleep(1)
+
+
+WITH_STORE = (step_raises, refused, killed, deleted, hangs, first_hangs, keys_expire)
+JOBS = {each.__name__: each for each in (*WITH_STORE, idle, brief, watched)}
 
 
 def run(folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores it
+    shardscope.observe(record=folder, run="job", gpu_hour_cost=2.5)
+    if (job := JOBS[folder.name]) not in WITH_STORE:
+        return job()
     with FaultStore(Faults(key_lifetime=3600)) as store:
         write_shards(store, [8] * 12, 700)
-        shardscope.observe(record=folder, run="job", gpu_hour_cost=2.5)
-        ENDINGS[folder.name](store, folder)
+        job(store, folder)
 
 
 if __name__ == "__main__":
     fork = multiprocessing.get_context("fork")
-    jobs = [fork.Process(target=run, args=(Path(sys.argv[1], name),)) for name in sys.argv[2:] or ENDINGS]
+    jobs = [fork.Process(target=run, args=(Path(sys.argv[1], name),)) for name in sys.argv[2:] or JOBS]
     for each in jobs:
         each.start()
     for each in jobs:

@@ -123,3 +123,19 @@ def test_metrics_join_the_applications_registry_and_only_when_asked():
 def test_a_bad_argument_is_named(arguments):
     with pytest.raises(shardscope.ConfigurationError, match=f"^{next(iter(arguments))} must"):
         shardscope.observe(**arguments)
+
+
+def test_only_a_browser_gets_the_report_and_nothing_of_it_is_loaded_before():
+    code = """
+        root = shardscope.observe(0).removesuffix("metrics")
+        stream()
+        def answer(path, accept):
+            request = urllib.request.Request(root + path, headers={"Accept": accept})
+            return page(request)[:9]
+        scrapers = ["*/*", "application/openmetrics-text;version=1.0.0,text/plain;q=0.5,*/*;q=0.1"]
+        scrapers.append("text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2")
+        answers = [answer("", each) for each in scrapers] + [answer("metrics", "text/html"), answer("x", "")]
+        loaded = [name for name in sys.modules if name.startswith(("jinja2", "shardscope_telemetry.report"))]
+        tell([answers, loaded, answer("", "text/html,application/xhtml+xml,*/*;q=0.8")])
+        """
+    assert told(job(code)) == [["# HELP sh"] * 5, [], "<!doctype"]

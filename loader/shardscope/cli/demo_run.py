@@ -18,6 +18,7 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.collect.rank import Rank
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.explain.diagnosis import Diagnosis, diagnose
+from shardscope_telemetry.report.account import account_of
 from shardscope_telemetry.report.page import page
 
 PREFIX = "s3://bucket/train/"
@@ -92,6 +93,7 @@ def run(output: Path, epochs: int, workers: int, seed: int, prometheus_port: int
         progress.say(f"Making {SHARDS} shards in a local S3 store whose keys last {STORE.key_lifetime} s.")
         if metrics_url:
             progress.say(f"In another terminal: shardscope top {metrics_url}")
+            progress.say(f"In a browser: {metrics_url.removesuffix('metrics')}")
         from shardscope.pytorch import demo_training
 
         expected = Counter[str]()
@@ -121,7 +123,7 @@ def run(output: Path, epochs: int, workers: int, seed: int, prometheus_port: int
         rank.close()
 
     report = output / "report.html"
-    report.write_text(page(read_run(output, name)[0]), encoding="utf-8")
+    report.write_text(page(account_of(read_run(output, name)[0])), encoding="utf-8")
     return Outcome(
         faults=faults,
         epochs=epochs,

@@ -1,7 +1,7 @@
 """`shardscope report`: a run record as one HTML page."""
 
-import json
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,32 +28,27 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Turn a run record into one HTML page, and a trace for Perfetto."""
-    from shardscope_telemetry.explain.recorded import judge_run
     from shardscope_telemetry.report import page, perfetto
+    from shardscope_telemetry.report.account import account_of
+    from shardscope_telemetry.report.summary import summary
 
     records, remarks = read_run(folder, run)
+    account = account_of(records)
     output = output or folder / "report.html"
-    _write(output, page.page(records))
+    _write(output, [page.page(account)])
     if trace:
-        _write(trace, json.dumps(perfetto.trace(records)))
-    slowest, found = judge_run(records)
+        traced = page.most_telling(account)[: perfetto.MOST_RANKS]
+        _write(trace, perfetto.trace(sorted(traced, key=lambda each: each.rank)))
+        if len(traced) < len(records):
+            remarks.append(
+                f"The trace has the {len(traced)} ranks that held the job up most. "
+                "For another's, name its own folder."
+            )
     if len(records) > 1:
-        why = "failed first" if slowest.ending.outcome == "failed" else "waited most"
-        remarks.append(f"The verdict is that of rank {slowest.rank} on {slowest.host}, which {why}.")
-    result = {
-        "run": records[0].run,
-        "ranks": sorted({record.rank for record in records}),
-        "bottleneck": found.bottleneck,
-        "cause": found.cause,
-        "waiting_share": found.waiting_share,
-        "job_waiting_share": found.job_waiting_share,
-        "ending": slowest.ending._asdict(),
-        "page": str(output),
-        "trace": trace and str(trace),
-        "remarks": remarks,
-    }
+        remarks.append(f"The verdict is that of rank {account.subject.rank} on {account.subject.host}.")
+    result = summary(account) | {"page": str(output), "trace": trace and str(trace), "remarks": remarks}
     wrote = [f"Wrote {output}", *([f"Wrote {trace}; open it in Perfetto."] if trace else [])]
-    common.show(result, [*str(found).split("\n"), *remarks, *wrote], as_json)
+    common.show(result, [*account.lines(), *remarks, *wrote], as_json)
 
 
 def read_run(folder: Path, run: str | None) -> tuple[list["RankRecord"], list[str]]:
@@ -81,7 +76,9 @@ def read_run(folder: Path, run: str | None) -> tuple[list["RankRecord"], list[st
     chosen = next(iter(runs)) if run is None else run
     if others := [name for name in runs if name != chosen]:
         remarks.append(f"This is run {chosen}. Choose another with --run: {', '.join(others)}.")
-    return sorted(runs[chosen], key=lambda each: (each.rank, each.started)), remarks
+    return sorted(
+        record.with_killed_marked(runs[chosen]), key=lambda each: (each.rank, each.started)
+    ), remarks
 
 
 def _launches(records: list["RankRecord"]) -> dict[str, list["RankRecord"]]:
@@ -101,9 +98,10 @@ def _launch_name(run: str, back: int) -> str:
     return f"{run}~{back}" if back else run
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, pieces: Iterable[str]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
     except OSError as error:
         raise ConfigurationError(f"Cannot write {path}: {error.strerror}. Name another file.") from None

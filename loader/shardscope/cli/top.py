@@ -1,7 +1,6 @@
 """`shardscope top`: a live view of ranks, from their `/metrics` pages."""
 
 import contextlib
-import dataclasses
 import json
 import time
 from typing import Annotated
@@ -19,13 +18,15 @@ def top(
     ],
     interval: Annotated[float, typer.Option(help="Seconds between looks.")] = 2.0,
     once: Annotated[bool, typer.Option("--once", help="Measure one interval, print it and stop.")] = False,
+    workers: Annotated[bool, typer.Option("--workers", help="Also show what each worker is doing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Like --once, as JSON.")] = False,
 ) -> None:
     """Show throughput, waiting, retries and key expiry of running ranks, live."""
     from rich.console import Console
     from rich.live import Live
 
-    from shardscope.cli.top_view import Watcher, slowest, view
+    from shardscope.cli.top_view import view
+    from shardscope.cli.top_watch import Watcher, slowest
 
     checks.positive("--interval", interval)
     watcher, console = Watcher(urls), Console()
@@ -41,16 +42,16 @@ def top(
             )
         if as_json:
             worst = slowest(rows)
-            ranks = [dataclasses.asdict(row) for row in rows]
+            ranks = [row.as_dict() for row in rows]
             print(json.dumps({"ranks": ranks, "slowest_rank": worst and worst.rank, "problems": problems}))
         else:
-            console.print(view(rows, problems))
+            console.print(view(rows, problems, workers))
         return
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         while True:
             if console.is_terminal:
-                live.update(view(rows, problems), refresh=True)
+                live.update(view(rows, problems, workers), refresh=True)
             else:
-                console.print(view(rows, problems))
+                console.print(view(rows, problems, workers))
             time.sleep(interval)
             rows, problems = watcher.look()

@@ -1,164 +1,160 @@
-"""What `shardscope top` measures and draws."""
+"""What `shardscope top` draws, in 80 columns or more."""
 
-import time
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-import urllib3
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shardscope.errors import ConfigurationError
-from shardscope_telemetry import catalogue
-from shardscope_telemetry.collect.causes import with_unfinished_wait
-from shardscope_telemetry.explain.verdict import NOTICEABLE_SHARE, judge
-from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.redact import printable, public_url
-from shardscope_telemetry.report.markup import duration
-from shardscope_telemetry.scrape import ledgers_in
-from shardscope_telemetry.totals import stats_of
+from shardscope.cli.top_watch import Row, slowest
+from shardscope_telemetry.explain.verdict import NOTICEABLE_SHARE
+from shardscope_telemetry.record import Sighting
+from shardscope_telemetry.redact import printable
+from shardscope_telemetry.report.markup import duration, percent, size
+from shardscope_telemetry.totals import StageTotals
 
-_LOOKS_AVERAGED = 5  # reads come in bursts, so one interval alone would flicker
-_MAX_PAGE_BYTES = 64 << 20
+_HOST_CHARACTERS = 12
+_STUCK_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Row:
-    """One rank. Rates cover the last few looks, and are None after only one; counts are totals."""
-
-    run: str
-    rank: str
-    MBps: float | None
-    samples_per_second: float | None
-    waiting_share: float | None
-    bottleneck: str
-    current_wait_seconds: float
-    retries: int
-    reconnects: int
-    keys_expire_in_seconds: float | None
-    refresh_failing: bool
-    cause: str = "none"
+def view(rows: list[Row], problems: dict[str, str], workers: bool = False) -> Group:
+    parts: list[RenderableType] = []
+    for run in dict.fromkeys(row.run for row in rows):
+        own = [row for row in rows if row.run == run]
+        parts += [_text(f"shardscope top  {run}", "bold"), _ranks(own), *_summary(own), *_stages(own)]
+        parts += _workers(own) if workers else ()
+    return Group(*parts, *(_text(f"{url} {problem}.", "red") for url, problem in problems.items()))
 
 
-def _metrics_url(given: str) -> str:
-    text = f"127.0.0.1:{given}" if given.isdecimal() else given
-    try:
-        url = urllib3.util.parse_url(text if "://" in text else f"http://{text}")
-        if url.scheme in ("http", "https") and url.host:
-            return (url._replace(path="/metrics") if url.path in (None, "/") else url).url
-    except ValueError:
-        pass
-    raise ConfigurationError(
-        f"{public_url(given)!r} is not the address of a rank's metrics, such as 9464 or http://host:9464/metrics."
-    )
+def _text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style)
 
 
-def _row(run: str, rank: str, now: Ledger, before: Ledger, seconds: float) -> Row:
-    interval = with_unfinished_wait(now) - with_unfinished_wait(before)
-    recent, total, found = stats_of(interval, seconds), stats_of(now, 0), judge(interval)
-    current_wait, waited = now.total(catalogue.TRAINER_WAITING), max(recent.wait_seconds, 0.0)
-    timed = waited + recent.step_seconds
-    expiry = now.total(catalogue.CREDENTIAL_EXPIRY)
-    return Row(
-        run=run,
-        rank=rank,
-        MBps=(recent.bytes_read + recent.cache_bytes_read) / 1e6 / seconds if seconds else None,
-        samples_per_second=recent.samples / seconds if seconds else None,
-        waiting_share=waited / timed if timed else None,
-        bottleneck=found.bottleneck,
-        cause=found.cause,
-        current_wait_seconds=current_wait,
-        retries=total.retries,
-        reconnects=total.watchdog_reconnects,
-        keys_expire_in_seconds=expiry - time.time() if expiry else None,
-        refresh_failing=bool(now.total(catalogue.CREDENTIAL_FAILING)),
-    )
+def _table(*headings: str, words: Sequence[str]) -> Table:
+    """Only the columns of `words` give way on a narrow screen, so that no number is cut."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, min_width=78)
+    for heading in headings:
+        is_words = heading in words
+        table.add_column(
+            heading, justify="left" if is_words else "right", no_wrap=not is_words, overflow="fold"
+        )
+    return table
 
 
-class Watcher:
-    def __init__(self, urls: list[str]) -> None:
-        self._urls = list(dict.fromkeys(map(_metrics_url, urls)))
-        self._pool = urllib3.PoolManager(len(self._urls), retries=False, timeout=3.0)
-        self._history: dict[tuple[str, str, str], deque[tuple[float, Ledger]]] = {}
-
-    def look(self) -> tuple[list[Row], dict[str, str]]:
-        """A row for each rank that answered, and what is wrong with each URL that gave none."""
-        rows, problems = [], {}
-        with ThreadPoolExecutor(32) as threads:
-            for url, found in zip(self._urls, threads.map(self._look_at, self._urls), strict=True):
-                if isinstance(found, str):
-                    problems[public_url(url)] = found
-                else:
-                    rows += found
-        return sorted(rows, key=lambda row: (row.run, len(row.rank), row.rank)), problems
-
-    def _look_at(self, url: str) -> list[Row] | str:
-        user = urllib3.util.parse_url(url).auth
-        try:
-            headers = urllib3.make_headers(basic_auth=user)
-            with self._pool.request("GET", url, headers=headers, preload_content=False) as reply:
-                if reply.status != 200:
-                    return f"answers with status {reply.status}"
-                ledgers = ledgers_in(reply.read(_MAX_PAGE_BYTES).decode(errors="replace"))
-        except (urllib3.exceptions.HTTPError, OSError):
-            return "does not answer"
-        except ValueError:
-            return "is not a page of Prometheus metrics"
-        rows, now = [], time.monotonic()
-        for (run, rank), ledger in ledgers.items():
-            history = self._history.setdefault((url, run, rank), deque(maxlen=_LOOKS_AVERAGED + 1))
-            if history and any(row[-1] < 0 for row in (ledger - history[-1][1]).rows.values()):
-                history.clear()  # the job has been restarted
-            history.append((now, ledger))
-            rows.append(_row(run, rank, ledger, history[0][1], now - history[0][0]))
-        return rows or "has no shardscope metrics"
+def _number(value: float | None, decimals: int = 0) -> str:
+    if value is None:
+        return "-"
+    return f"{value / 1e6:,.1f}M" if value >= 1e6 else f"{value:,.{decimals * (value < 1000)}f}"
 
 
-def slowest(rows: list[Row]) -> Row | None:
-    """The rank that waits most, since the others wait for it inside their steps."""
-    timed = [row for row in rows if row.waiting_share is not None]
-    return max(timed, key=lambda row: row.waiting_share or 0, default=None)
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def _host(name: str) -> Text:
+    """Hosts of one cluster share their domain and their start, so it is the end that tells them apart."""
+    name = name if name.replace(".", "").isdecimal() else name.partition(".")[0]
+    return _text(name if len(name) <= _HOST_CHARACTERS else "…" + name[1 - _HOST_CHARACTERS :])
 
 
 def _keys(row: Row) -> Text:
     left = row.keys_expire_in_seconds
     words = "-" if left is None else duration(left) if left > 0 else "expired"
+    words = f"{left / 60:.0f} min" if left and words.endswith("min") else words
     troubled = row.refresh_failing or words == "expired"
-    return Text(words + " failing" * row.refresh_failing, "red" if troubled else "")
+    return Text(words + "\nfailing" * row.refresh_failing, "red" if troubled else "")
 
 
-def view(rows: list[Row], problems: dict[str, str]) -> Group:
-    runs = list(dict.fromkeys(printable(row.run) for row in rows))
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("rank", "MB/s", "samples/s", "waiting", "on", "retries", "reconnects", "keys left"):
-        table.add_column(heading, justify="left" if heading in ("rank", "on") else "right", overflow="fold")
+def _ranks(rows: list[Row]) -> Table:
+    headings = ("rank", "host", "MB/s", "samples/s", "waiting", "on", "retries", "reconn.", "keys")
+    table = _table(*headings, words=("host", "on"))
     for row in rows:
         cause = {"none": "", "slow_stage": row.bottleneck, "bandwidth": "storage"}.get(row.cause, row.cause)
+        share = row.waiting_share
         table.add_row(
-            Text(printable(f"{row.run} {row.rank}" if len(runs) > 1 else row.rank)),
-            _number(row.MBps, ",.1f"),
-            _number(row.samples_per_second, ",.0f"),
+            _text(row.rank),
+            _host(row.host),
+            _number(row.MBps, 1),
+            _number(row.samples_per_second),
             Text(
-                _number(row.waiting_share, ".0%"),
-                "yellow" if (row.waiting_share or 0) >= NOTICEABLE_SHARE else "green",
+                "-" if share is None else f"{share:.0%}",
+                "yellow" if (share or 0) >= NOTICEABLE_SHARE else "green",
             ),
-            f"{cause} no batch for {row.current_wait_seconds:.0f} s".strip()
-            if row.current_wait_seconds >= 5
-            else cause,
-            f"{row.retries:,}",
-            f"{row.reconnects:,}",
+            cause,
+            _number(row.retries),
+            _number(row.reconnects),
             _keys(row),
         )
-    lines = [Text(printable(f"{url} {problem}."), "red") for url, problem in problems.items()]
-    if len(rows) > 1 and (worst := slowest(rows)):
-        rate = sum(row.MBps or 0 for row in rows)
-        summary = f"{rate:,.1f} MB/s in all. Slowest: rank {worst.rank}, waiting {worst.waiting_share:.0%}."
-        lines.insert(0, Text(printable(summary), "bold"))
-    return Group(Text(f"shardscope top  {', '.join(runs)}", "bold"), *([table] if rows else []), *lines)
+    return table
+
+
+def _summary(rows: list[Row]) -> Iterator[Text]:
+    if (worst := slowest(rows)) is None:
+        return
+    if rows[1:]:
+        rate, where = sum(row.MBps or 0 for row in rows), f" on {worst.host}" * bool(worst.host)
+        yield _text(
+            f"{rate:,.1f} MB/s in all. Slowest: rank {worst.rank}{where}, waiting {worst.waiting_share:.0%}.",
+            "bold",
+        )
+    if worst.cause != "none":
+        yield _text(worst.verdict, "bold")
+    if stuck := [row for row in rows if row.current_wait_seconds >= _STUCK_SECONDS]:
+        longest = max(stuck, key=lambda row: row.current_wait_seconds)
+        others = f"; {len(stuck) - 1} more wait too" if stuck[1:] else ""
+        yield _text(
+            f"Rank {longest.rank} has had no batch for {longest.current_wait_seconds:.0f} s{others}.", "red"
+        )
+
+
+def _stages(rows: list[Row]) -> Iterator[RenderableType]:
+    """Of all the ranks together, since they started."""
+    stages: dict[tuple[str, str], StageTotals] = {}
+    for each in (stage for row in rows for stage in row.stages):
+        stage = stages.setdefault((each.dataset, each.name), StageTotals(each.dataset, each.name))
+        stage.seconds += each.seconds
+        stage.items_in += each.items_in
+        stage.items_out += each.items_out
+    if not stages:
+        return
+    table = _table("stage", "dataset", "time", "items in", "items out", words=("stage", "dataset"))
+    for stage in sorted(stages.values(), key=lambda each: -each.seconds):
+        counts = _number(stage.items_in), _number(stage.items_out)
+        table.add_row(_text(stage.name), _text(stage.dataset), duration(stage.seconds), *counts)
+    yield from (Text(), table)
+    rates = [row.tokens_per_second for row in rows if row.tokens_per_second is not None]
+    figures = [f"{sum(rates):,.0f} tokens a second"] if rates else []
+    for name, field in (("padding", "padding_share"), ("filtered out", "filtered_share")):
+        if shares := [share for row in rows if (share := getattr(row, field)) is not None]:
+            figures.append(f"{percent(sum(shares) / len(shares))} {name}")
+    if figures:
+        yield Text(", ".join(figures) + ".")
+
+
+def _doing(seen: Sighting) -> Text:
+    return _text(
+        " ".join(
+            filter(
+                None, [seen.sample and f"sample {seen.sample} of", seen.url, seen.line and f"at {seen.line}"]
+            )
+        )
+    )
+
+
+def _workers(rows: list[Row]) -> Iterator[RenderableType]:
+    table = _table("rank", "worker", "in", "for", "ready", "memory", "on", words=("in", "on"))
+    for row in rows:
+        for seen in row.workers or ():
+            table.add_row(
+                _text(row.rank),
+                "*" * seen.awaited + ("main" if seen.worker < 0 else str(seen.worker)),
+                _text(seen.stage or "idle"),
+                duration(seen.seconds) if seen.stage else "",
+                str(seen.ready),
+                size(seen.memory) if seen.memory else "-",
+                _doing(seen),
+            )
+    yield Text()
+    if table.rows:
+        yield from (table, Text("* the trainer is waiting for it", "dim"))
+    elif any(row.workers is not None for row in rows):
+        yield Text("No worker is running.")
+    if any(row.workers is None for row in rows):
+        yield Text("Workers show only from a rank's own port, and not from a collector or a registry.")

@@ -8,7 +8,7 @@ from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.collect.causes import STAGES_OF_WATCHED
 from shardscope_telemetry.explain.evidence import STORE_CAUSES
 from shardscope_telemetry.explain.facts import Facts
-from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, listed
+from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, lasting, listed
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.totals import by_label, named_stages
 
@@ -113,6 +113,6 @@ def _narrow_to_named_stage(found: Blame, ledger: Ledger, waited: float) -> Blame
     name, seconds = ranked[0]
     evidence = (
         *found.evidence,
-        f"Of {whole:.1f} s of transform time in all workers, stages took: {listed(ranked)}.",
+        f"Of {lasting(whole)} of transform time in all workers, stages took: {listed(ranked)}.",
     )
     return found._replace(name=name, part=found.part * seconds / whole, evidence=evidence, named_stage=name)

@@ -17,6 +17,8 @@ def ending(how: Ending | None) -> str:
     """Nothing for a job that has not been seen to end badly."""
     if how and how.outcome == "failed":
         return f"The job failed with {how.error.rstrip('.')}."
+    if how and how.outcome == "killed":
+        return "The job was killed, or froze."
     return f"The job was ended by {how.signal}." if how and how.outcome == "signal" else ""
 
 
@@ -36,7 +38,7 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         sizes = [each.value for each in facts.all("large_sample") if each[5:7] == found[5:7]]
         size = f" ({megabytes(sizes[0])})" if sizes and sizes[0] >= 1e5 else ""
         at = f", at {found.line}" if found.line else ""
-        return f"The slowest was {words.sample(found)}{size}, which took {found.value:.1f} s{at}."
+        return f"The slowest was {words.sample(found)}{size}, which took {words.lasting(found.value)}{at}."
     if cause == "worker_died" and (found := facts.first("death")):
         memory = f" with {megabytes(found.value)} of memory" if found.value else ""
         on = f", on {words.sample(found)}" if found.sample else ""
@@ -73,7 +75,7 @@ def details(cause: str, ledger: Ledger, stats: Stats, facts: Facts) -> Iterator[
             yield f"The hottest lines: {', '.join(hottest)}."
     if cause == "cpu" and (queued := ledger.total(metrics.WORKER_QUEUED)):
         ran = ledger.total(metrics.WORKER_CPU)
-        yield f"The workers ran for {ran:.1f} s and queued for a core for {queued:.1f} s."
+        yield f"The workers ran for {words.lasting(ran)} and queued for a core for {words.lasting(queued)}."
 
 
 def headroom(found: Capacity | None) -> Iterator[str]:

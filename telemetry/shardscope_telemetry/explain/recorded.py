@@ -1,18 +1,19 @@
 """Verdicts on a run from its ranks' records."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import Diagnosis, judge
-from shardscope_telemetry.record import RankRecord
-from shardscope_telemetry.redact import printable
+from shardscope_telemetry.record import RankRecord, Sighting
 from shardscope_telemetry.steps import JobLoss, job_loss
 from shardscope_telemetry.totals import member_of
 
-_LOST_PEER = re.compile(r"gloo/transport|NCCL|^Dist\w*Error")
+BAD_ENDS = ("failed", "signal", "killed")
+# When one rank dies, the others fail in their collectives, with errors that name no cause.
+_LOST_A_PEER = re.compile(r"^Dist(Backend|Network|Store)Error|^RuntimeError.*(gloo|NCCL|by peer)", re.S)
+_STOPPING_SECONDS = 15.0  # from the last sight of a worker to the close of the record
 
 
 def loss_of(records: Sequence[RankRecord]) -> JobLoss | None:
@@ -22,7 +23,7 @@ def loss_of(records: Sequence[RankRecord]) -> JobLoss | None:
 
 
 def judge_record(record: RankRecord, job: JobLoss | None = None) -> Diagnosis:
-    ending = record.ending if record.ending.outcome in ("failed", "signal") else None
+    ending = record.ending if record.ending.outcome in BAD_ENDS else None
     size = record.world_size or 1
     return judge(
         record.ledger, Facts(record.findings, record.setups, ending, job, record.rank, size, record.updated)
@@ -30,31 +31,32 @@ def judge_record(record: RankRecord, job: JobLoss | None = None) -> Diagnosis:
 
 
 def judge_run(records: Sequence[RankRecord]) -> tuple[RankRecord, Diagnosis]:
-    """The rank whose verdict is the job's: the first to fail, or else the one that held the job up most."""
     job = loss_of(records)
-    if failed := [each for each in records if each.ending.outcome == "failed"]:
-        # When one rank fails, the others fail in their collectives, with errors that name no cause.
-        chosen = min(failed, key=lambda each: (not each.ending.dataset, each.ending.time))
-    elif job and job.laggards:
-        chosen = next(each for each in records if each.rank == job.laggards[0].rank)
-    else:
-        chosen = max(records, key=lambda each: each.ledger.total(catalogue.TRAINER_WAIT))
-    found = judge_record(chosen, job)
-    if silent := _fell_silent_first(records):
-        others = f" and {len(silent) - 1} more" * (len(silent) > 1)
-        lead = f"Rank {silent[0].rank} on {silent[0].host}{others} fell silent first, as when killed."
-        advice = f"{silent[0].host}'s kernel log and the launcher's, for why rank {silent[0].rank} went"
-        found = dataclasses.replace(
-            found, verdict=f"{printable(lead)} {found.verdict}", advice=(printable(advice),)
-        )
-    return chosen, found
+    chosen = rank_to_judge(records, job)
+    return chosen, judge_record(chosen, job)
 
 
-def _fell_silent_first(records: Sequence[RankRecord]) -> list[RankRecord]:
-    """A killed rank records no ending. The others then fail in a collective, or the launcher signals them."""
-    endings = [each.ending for each in records if each.ending.outcome in ("failed", "signal")]
-    first = min(endings, key=lambda each: each.time, default=None)
-    if first is None or (first.outcome == "failed" and not _LOST_PEER.search(first.error)):
-        return []
-    silent = (each for each in records if each.ending.outcome == "unknown" and each.updated < first.time)
-    return sorted(silent, key=lambda each: each.updated)
+def rank_to_judge(records: Sequence[RankRecord], job: JobLoss | None) -> RankRecord:
+    """The rank whose verdict is the job's: the one that brought it down, or else that held it up most."""
+    ended = [each for each in records if each.ending.outcome in BAD_ENDS]
+    failed = [each for each in ended if each.ending.outcome == "failed"]
+    if own := [each for each in failed if not _LOST_A_PEER.search(each.ending.error)]:
+        return min(own, key=lambda each: (not each.ending.dataset, each.ending.time))
+    # Ranks that all end alike were stopped from outside, and which of them was first says nothing.
+    if ended and (failed or len(ended) < len(records) or len({each.ending.outcome for each in ended}) > 1):
+        return min(ended, key=lambda each: each.ending.time)
+    if blocked := [(seen.seconds, each) for each in ended for seen in unfinished_at_end(each)]:
+        return max(blocked, key=lambda pair: pair[0])[1]
+    by_rank = {each.rank: each for each in ended or records}
+    laggards = [by_rank[each.rank] for each in (job.laggards if job else ()) if each.rank in by_rank]
+    return laggards[0] if laggards else max(by_rank.values(), key=_waited)
+
+
+def unfinished_at_end(record: RankRecord) -> list[Sighting]:
+    """The longest wait first. A read that an earlier pass gave up is of no matter."""
+    since = record.updated - (_STOPPING_SECONDS if record.finished else 1)
+    return sorted((each for each in record.unfinished if each.time >= since), key=lambda each: -each.seconds)
+
+
+def _waited(record: RankRecord) -> float:
+    return record.ledger.total(catalogue.TRAINER_WAIT)

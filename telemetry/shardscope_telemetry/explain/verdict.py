@@ -9,7 +9,7 @@ from shardscope_telemetry.explain import evidence
 from shardscope_telemetry.explain.advice import advice_for
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, blame, stage_of
 from shardscope_telemetry.explain.facts import Facts, capacity, is_idle_loop
-from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES
+from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, lasting
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.steps import JobLoss
@@ -86,7 +86,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         sentences = [sentences[0], named[0], lead.sentence]
     room = capacity(ledger, facts.setup(ledger))
     lines = [
-        f"{waited:.1f} s of waiting and {stepped:.1f} s of training steps, over {stats.batches:,} batches.",
+        f"{lasting(waited)} of waiting and {lasting(stepped)} of training steps, "
+        f"over {stats.batches:,} batches.",
         _MEASURED_ON_DEVICE if _is_on_device(ledger) else "",
         *([own.sentence] if lead is not own and own.blame.cause != "none" else []),
         *found.evidence,

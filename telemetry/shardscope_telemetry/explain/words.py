@@ -32,10 +32,16 @@ CAUSE_NAMES = {
 }
 
 
+def lasting(seconds: float) -> str:
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
 def listed(times: Iterable[tuple[str, float]]) -> str:
     named = list(times)
     shown = [(name, seconds) for name, seconds in named if seconds >= 0.05] or named[:1]
-    return ", ".join(f"{name} ({seconds:.1f} s)" for name, seconds in shown)
+    return ", ".join(f"{name} ({lasting(seconds)})" for name, seconds in shown)
 
 
 def counted(number: float, noun: str) -> str:

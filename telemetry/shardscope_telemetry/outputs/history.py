@@ -57,7 +57,8 @@ class HistoryOutput(Output):
     def document(self, finished: bool = False) -> dict[str, Any]:
         """The content of `totals.json`."""
         rank, points = self.rank, [*self._points, self._point()]
-        ledger, ending = rank.totals(), rank.ending or live.get().failure
+        # A process may hang or be killed between a pass's error and its exit. An open pass means it goes on.
+        ledger, ending = rank.totals(), rank.ending or (None if live.get().passes else live.get().failure)
         series: list[dict[str, Any]] = [
             {"name": metric.name, "labels": labels, "value": row[-1]}
             | ({"count": sum(row[:-1])} if metric.buckets else {})
@@ -77,6 +78,7 @@ class HistoryOutput(Output):
             "ending": ending and ending._asdict(),
             "world_size": rank.placement.world_size,
             "gpu_hour_cost": rank.settings.gpu_hour_cost,
+            "batches_per_step": live.get().batches_per_step,
             "setups": {name: each._asdict() for name, each in loaders.get().setups.copy().items()},
             "findings": [each._asdict() for each in rank.findings()],
             "steps": [each._asdict() for each in rank.steps()],

@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 from shardscope_telemetry import settings
 from shardscope_telemetry.catalogue import METRICS, Metric
 from shardscope_telemetry.outputs.base import Output, RankView
+from shardscope_telemetry.outputs.pages import Pages
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.wire.messages import make_note
 from shardscope_telemetry.wire.recorder import process_recorder, warn
@@ -117,6 +118,7 @@ class PrometheusOutput(Output):
             warn(f"No /metrics on {host} port {port}. {advice}", cause=error)
             return
         self._retry_at = None
+        self._server.set_app(Pages(self.rank, prometheus_client.make_wsgi_app(registry)))
         # A scraper that hangs up is not worth a traceback in the training log.
         self._server.handle_error = lambda request, client_address: None  # type: ignore[method-assign]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"

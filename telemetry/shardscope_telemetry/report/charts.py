@@ -1,188 +1,133 @@
-"""The geometry of the report's pictures, on one shared time axis. `templates/charts.html` draws them."""
+"""The timeline's curves. Each is a row of layers, and a layer is a polygon that the page clips a box to."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shardscope_telemetry import catalogue
-from shardscope_telemetry.record import Point, RankRecord, RecordedSpan
-from shardscope_telemetry.report.lanes import by_worker, into_lanes
-from shardscope_telemetry.report.markup import duration
-from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
+import numpy as np
 
-MAX_BARS = 8000  # with more, a browser labours and no bar is a pixel wide
-_COLUMNS = 160
-_MARKS = {
-    catalogue.RETRY.name: "retry",
-    catalogue.RECONNECT.name: "reconnect",
-    catalogue.CREDENTIALS_REFRESH.name: "refresh",
-    catalogue.WORKER_RESTART.name: "restart",
-}
-_BARS = {
-    catalogue.STREAM.name: "stream",
-    catalogue.OPERATION.name: "request",
-    catalogue.CACHE_LOOKUP.name: "cache",
-    catalogue.LEASE.name: "lease",
-    catalogue.EPOCH.name: "epoch",
-    catalogue.PUSH.name: "tree",
-    catalogue.PULL.name: "tree",
-}
-_WORDS = {
-    "epoch": "epoch",
-    "stream": "stream",
-    "recovered": "stream that recovered",
-    "request": "list, head or put",
-    "cache": "cache lookup",
-    "lease": "lease",
-    "tree": "object tree",
-    "failed": "failed",
-    "mark retry": "retry",
-    "mark reconnect": "reconnect",
-    "mark refresh": "key refresh",
-    "mark restart": "worker restart",
-    "mark failed": "failed refresh",
-}
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.record import RankRecord, RecordedSpan
+from shardscope_telemetry.report.account import UNKNOWN
+from shardscope_telemetry.report.axis import Axis, Values
+from shardscope_telemetry.report.lanes import by_worker
+from shardscope_telemetry.report.markup import percent, size
+from shardscope_telemetry.totals import member_of
+
+_BOOKING_SECONDS = 0.75  # a wait gets its cause up to this much later
+_MOST_WORKERS = 8
 
 
-@dataclass(frozen=True)
-class Axis:
-    origin: float  # the start of the run, from which the labels count
-    start: float
-    end: float
-    width, left, right = 1100, 118, 1080  # of the picture, and of the plot within it
-
-    def x(self, time: float) -> float:
-        part = (time - self.start) / max(self.end - self.start, 1e-3)
-        return self.left + (self.right - self.left) * min(1.0, max(0.0, part))
-
-    def ticks(self) -> Iterator[tuple[float, str]]:
-        length = max(self.end - self.start, 1e-3)
-        unit = 3600 if length > 8 * 3600 else 60 if length > 8 * 60 else 1
-        step = _round_up(length / unit / 10) * unit
-        first = math.ceil((self.start - self.origin) / step)
-        for number in range(first, math.floor((self.end - self.origin) / step) + 1):
-            label = f"{number * step / unit:g} { {1: 's', 60: 'min', 3600: 'h'}[unit] }"
-            yield self.x(self.origin + number * step), label
+class Chart(NamedTuple):
+    title: str  # says whose it is
+    note: str
+    top: str  # the value at its upper edge
+    layers: dict[str, str]  # polygons by CSS class, the topmost first
+    known_from: float = 0.0  # on the axis
+    tall: bool = False
 
 
-def _round_up(value: float, steps: tuple[float, ...] = (1, 2, 5, 10)) -> float:
-    """To one of the steps times a power of ten."""
+def _polygon(heights: Values) -> str:
+    corners, last = ["0 100%"], 100
+    for at, y in enumerate([*np.rint(100 * (1 - np.clip(heights, 0, 1))).astype(int), 100]):
+        if y != last:
+            x = f"{100 * at / len(heights):.4g}%"
+            corners += [f"{x} {last}%", f"{x} {y}%"]
+            last = y
+    return ",".join([*corners, "100% 100%"])
+
+
+def _stacked(layers: Mapping[str, Values], top: float) -> dict[str, str]:
+    shown = {kind: values for kind, values in layers.items() if values.max() >= 0.005 * top}
+    levels = np.cumsum(list(shown.values()), axis=0) / top
+    return {kind: _polygon(level) for kind, level in reversed(list(zip(shown, levels, strict=True)))}
+
+
+def _round_up(value: float) -> float:
     power = 10.0 ** math.floor(math.log10(value))
-    return next(each * power for each in steps if each * power >= value * 0.999)
+    return next(each * power for each in (1, 2, 3, 4, 5, 6, 8, 10) if each * power >= value * 0.999)
 
 
-def rates(record: RankRecord, axis: Axis, total: Callable[[Point], float]) -> list[float]:
-    """How fast a total grew in each of the axis's columns."""
-    # Columns narrower than the workers' export interval would alternate between spikes and zeros.
-    columns = max(1, min(_COLUMNS, int((axis.end - axis.start) / EXPORT_INTERVAL)))
-    width = max(axis.end - axis.start, 1e-3) / columns
-    grown = [0.0] * columns
-    for before, after in itertools.pairwise(record.points):
-        start, end = ((point.time - axis.start) / width for point in (before, after))
-        for column in range(max(0, int(start)), min(columns, math.ceil(end))):
-            overlap = min(end, column + 1) - max(start, column)
-            grown[column] += (total(after) - total(before)) * overlap / max(end - start, 1e-9)
-    return [max(0.0, each / width) for each in grown]
+def _rate(record: RankRecord, axis: Axis, field: str, margin: float = 0) -> Values:
+    times = [point.time for point in record.points] or [0.0]
+    return axis.rate(times, [getattr(point, field) for point in record.points] or [0.0], margin)
 
 
-def added(curves: Sequence[list[float]]) -> list[float]:
-    return [sum(column) for column in zip(*curves, strict=True)]
+def _waiting(record: RankRecord, axis: Axis) -> dict[str, Values]:
+    """The height is the waiting as it was timed. The causes, which are booked later, only divide it."""
+    waited, times = np.minimum(_rate(record, axis, "waited"), 1), [point.time for point in record.points]
+    causes = {
+        cause: axis.rate(times, [point.lost.get(cause, 0) for point in record.points], _BOOKING_SECONDS)
+        for cause in metrics.CAUSES
+        if times and cause in record.points[-1].lost
+    }
+    timed = _rate(record, axis, "waited", _BOOKING_SECONDS)
+    # What is booked lags and leads a little. Where most is missing, it was never booked.
+    booked = np.maximum(sum(causes.values(), np.zeros_like(waited)), np.maximum(timed / 4, 1e-12))
+    layers = {cause: waited * own / booked for cause, own in causes.items()}
+    return {**layers, UNKNOWN: waited - sum(layers.values())}
 
 
-class Curves(NamedTuple):
-    height: int
-    top: float  # the value at the upper edge
-    paths: dict[str, str]  # by CSS class, the lowest layer first
+def waiting(records: Sequence[RankRecord], drawn: Sequence[RankRecord], axis: Axis) -> Iterator[Chart]:
+    """The first of the ranks to be `drawn` is the one that matters most."""
+    if not any(each.ledger.total(metrics.TRAINER_WAIT) for each in records):
+        return
+    if len(drawn) < len(records):
+        mean = defaultdict[str, Values](lambda: np.zeros(len(axis.edges) - 1))
+        for record in records:
+            for cause, values in _waiting(record, axis).items():
+                mean[cause] += values / len(records)
+        top = _round_up(max(np.sum(list(mean.values()), axis=0).max(), 0.01))
+        yield Chart(f"Mean of {len(records):,} ranks", "", f"{top:.0%}", _stacked(mean, top))
+    for record in sorted(drawn, key=lambda each: each.rank) if len(drawn) == len(records) else drawn:
+        timed = member_of(record.host, record.ledger, ()).seconds
+        note = (
+            f"waiting {percent(record.ledger.total(metrics.TRAINER_WAIT) / timed)}" if timed else "no batch"
+        )
+        layers = _stacked(_waiting(record, axis), 1)
+        yield Chart(f"Rank {record.rank}, {note}", record.host, "100%", layers, tall=record is drawn[0])
 
 
-def stacked(axis: Axis, layers: dict[str, list[float]], top: float = 0) -> Curves:
-    height = 96
-    levels = [added(list(layers.values())[: count + 1]) for count in range(len(layers))]
-    top = top or _round_up(max(*levels[-1], 1), (1, 2, 3, 4, 5, 6, 8, 10))
-    paths = {}
-    for kind, level in zip(layers, levels, strict=True):
-        step = (axis.right - axis.left) / len(level)
-        steps = "".join(f"V{height * (1 - min(value / top, 1)):.1f}h{step:.2f}" for value in level)
-        paths[kind] = f"M{axis.left} {height}{steps}V{height}Z"
-    return Curves(height, top, paths)
+def throughput(records: Sequence[RankRecord], axis: Axis) -> Iterator[Chart]:
+    def summed(field: str) -> Values:
+        return sum((_rate(each, axis, field) for each in records), np.zeros(len(axis.edges) - 1))
+
+    whose = f"{len(records):,} ranks together" if records[1:] else f"rank {records[0].rank}"
+    for title, field, kind in (
+        ("From the store", "store_bytes", "store"),
+        ("From the cache", "cache_bytes", "cache"),
+        ("Batches", "batches", "batches"),
+    ):
+        if (rates := summed(field)).any():
+            top = _round_up(rates.max())
+            words = f"{top:,.10g}/s" if kind == "batches" else f"{size(top)}/s"
+            yield Chart(title, whose, words, _stacked({kind: rates}, top))
 
 
-class Bar(NamedTuple):
-    kind: str
-    tooltip: str
-    x: float
-    y: float
-    width: float
-    height: float
+def memory(record: RankRecord, axis: Axis) -> Iterator[Chart]:
+    if sizes := [(point.time, point.worker_memory) for point in record.points if point.worker_memory]:
+        times, totals = zip(*sizes, strict=True)
+        held = np.interp(axis.edges[1:], times, totals, left=0)
+        top = _round_up(max(held.max(), 1))
+        yield Chart("Workers' memory", f"rank {record.rank}", size(top), _stacked({"memory": held}, top))
 
 
-class Mark(NamedTuple):
-    kind: str
-    tooltip: str
-    path: str
-
-
-class Band(NamedTuple):
-    """One worker: marks along its top, and below them a lane for each read under way."""
-
-    name: str
-    y: float
-    height: float
-    bars: list[Bar]
-    marks: list[Mark]
-
-
-class Timeline(NamedTuple):
-    axis: Axis
-    height: float
-    bands: list[Band]
-    legend: list[tuple[str, str]]
-
-
-def _tooltip(span: RecordedSpan) -> str:
-    details = ", ".join(f"{name}={value}" for name, value in span.attributes.items() if value != "")
-    return f"{span.name}, {duration(span.end - span.start)}: {details} {span.error or ''}"
-
-
-def _bar_kind(span: RecordedSpan) -> str:
-    if span.error:
-        return "failed"
-    recovered = span.name == catalogue.STREAM.name and span.attributes.get("attempts", 1) not in (0, 1)
-    return "recovered" if recovered else _BARS[span.name]
-
-
-def _mark(span: RecordedSpan, x: float, y: float) -> Mark:
-    shape = _MARKS[span.name]
-    kind = "failed" if shape == "refresh" and span.attributes.get("outcome") != "ok" else shape
-    outline = {"retry": "m-4.5 -4h9l-4.5 8z", "reconnect": "m0 -5l5 5l-5 5l-5 -5z"}
-    path = outline.get(shape, "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0")
-    return Mark(f"mark {kind}", _tooltip(span), f"M{x:.1f} {y:.1f}{path}")
-
-
-def _band(name: str, spans: list[RecordedSpan], axis: Axis, y: float) -> Band:
-    placed = into_lanes(span for span in spans if span.name in _BARS)
-    lanes = 1 + max((lane for lane, _ in placed), default=0)
-    pitch = min(7.0, 70 / lanes)
-    bars = []
-    for lane, span in placed:
-        x = axis.x(span.start)
-        width = max(axis.x(span.end) - x - 0.4, 1.0)
-        bars.append(Bar(_bar_kind(span), _tooltip(span), x, y + 16 + lane * pitch, width, pitch * 0.8))
-    marks = [_mark(span, axis.x(span.start), y + 8) for span in spans if span.name in _MARKS]
-    return Band(name, y, 20 + lanes * pitch, bars, marks)
-
-
-def timeline(ranks: Sequence[tuple[RankRecord, list[RecordedSpan]]], axis: Axis) -> Timeline:
-    """Of the last `MAX_BARS` spans."""
-    ends = sorted(span.end for _, spans in ranks for span in spans)
-    if len(ends) > MAX_BARS:
-        axis = Axis(axis.origin, ends[-MAX_BARS], axis.end)
-    bands, y = [], 0.0
-    for record, spans in ranks:
-        for worker, own in by_worker(each for each in spans if each.end >= axis.start).items():
-            bands.append(_band(f"rank {record.rank} {worker}", own, axis, y))
-            y += bands[-1].height + 5
-    kinds = {each.kind for band in bands for each in band.bars + band.marks}
-    return Timeline(axis, y, bands, [(kind, words) for kind, words in _WORDS.items() if kind in kinds])
+def reads(record: RankRecord, spans: Sequence[RecordedSpan], axis: Axis) -> Iterator[Chart]:
+    """How many reads each worker had under way, for as far back as the record has them."""
+    streams = [span for span in spans if span.name == metrics.STREAM.name]
+    healthy = [span.start for span in streams if span.attributes.get("attempts") == 1 and not span.error]
+    # Workers' counts and spans arrive together, but the record's two files are not written together.
+    is_whole = len(streams) >= 0.95 * record.ledger.total(metrics.STREAMS)
+    known_from = axis.start if is_whole else min(healthy, default=axis.end)
+    if axis.x(known_from) > 90:
+        return
+    edges, under_way = axis.edges, {}
+    for worker, own in list(by_worker(streams).items())[:_MOST_WORKERS]:
+        starts, ends = (np.array([getattr(span, side) for span in own]) for side in ("start", "end"))
+        read_so_far = [np.sum(np.clip(edge, starts, ends) - starts) for edge in edges]
+        under_way[worker] = np.diff(read_so_far) / np.diff(edges) * (edges[1:] > known_from)
+    top = _round_up(max([1e-3, *(each.max() for each in under_way.values())]))
+    for worker, counts in under_way.items():
+        title = f"Rank {record.rank}, {worker}"
+        yield Chart(title, "", f"{top:g}", _stacked({"reads": counts}, top), axis.x(known_from))

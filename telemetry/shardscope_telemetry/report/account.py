@@ -1,0 +1,246 @@
+"""What the page, the terminal and `--json` all say first: how the job ended, and what its waiting cost."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.explain import evidence
+from shardscope_telemetry.explain.blame import ORDINARY
+from shardscope_telemetry.explain.recorded import BAD_ENDS, judge_record, loss_of, rank_to_judge
+from shardscope_telemetry.explain.verdict import Diagnosis
+from shardscope_telemetry.record import RankRecord
+from shardscope_telemetry.report.markup import amount, duration, moment, numbered, percent
+from shardscope_telemetry.report.objects import BrokenObject, broken_objects
+from shardscope_telemetry.steps import JobLoss
+from shardscope_telemetry.totals import member_of
+from shardscope_telemetry.troubles import Trouble, folded
+
+LEAST_SECONDS = 1.0  # of waiting and steps, for a verdict
+MOST_TROUBLES = 40
+UNKNOWN = "unknown"  # the cause of waiting that was never booked to one
+
+
+class Cost(NamedTuple):
+    lost_seconds: float
+    share: float
+    gpu_hours: float  # every rank stands still while the job waits, and a rank counts as one GPU
+    money: float | None
+    gpu_hour_cost: float | None
+    rank: int  # that the job lost most to
+    host: str
+    rank_seconds: float
+    at_least: bool  # some ranks' steps are unknown
+    on_device: bool  # the time is the GPU's idle time
+    causes: Mapping[str, float]  # seconds
+
+    def __str__(self) -> str:
+        time = f"{'at least ' * self.at_least}{duration(self.lost_seconds)} ({percent(self.share)})"
+        money = f", or {amount(self.money)} at {self.gpu_hour_cost:g} a GPU hour" if self.money else ""
+        return (
+            f"{'The GPUs stood idle for' if self.on_device else 'Lost to waiting:'} {time}, "
+            f"{duration(self.rank_seconds)} of it for rank {self.rank} on {self.host}. "
+            f"That is {amount(self.gpu_hours)} GPU hours{money}."
+        )
+
+
+@dataclass(frozen=True)
+class Account:
+    records: Sequence[RankRecord]
+    subject: RankRecord  # whose ending and verdict are the job's
+    outcome: str  # that of an `Ending`, or "running"
+    headline: str
+    particulars: dict[str, str]  # of a bad end
+    warnings: list[str]
+    diagnosis: Diagnosis  # its verdict leaves the ending to the headline, and may be empty
+    job: JobLoss | None
+    cost: Cost | None
+    world_size: int
+    missing: list[int]  # ranks without a readable record
+    troubles: list[Trouble]
+    broken: list[BrokenObject]
+
+    @property
+    def ranks(self) -> str:
+        found, size = len({each.rank for each in self.records}), self.world_size
+        return f"{found:,} of {size:,} ranks" if found < size else f"{size:,} rank{'s' * (size > 1)}"
+
+    def lines(self) -> Iterator[str]:
+        """For a terminal."""
+        yield self.headline
+        yield from (f"  {name}: {text}" for name, text in self.particulars.items())
+        yield from self.warnings
+        yield from filter(None, str(self.diagnosis).split("\n"))
+        if self.cost:
+            yield str(self.cost)
+
+
+def account_of(records: Sequence[RankRecord]) -> Account:
+    size = max(each.world_size or each.rank + 1 for each in records)
+    missing = sorted(set(range(size)) - {each.rank for each in records})
+    return _account(records, loss_of(records), size, missing)
+
+
+def live_account(record: RankRecord, job: JobLoss | None) -> Account:
+    """A running rank's own. Of the other ranks it knows only what the job has lost to them."""
+    size = record.world_size or 1
+    return _account([record], job if size > 1 else loss_of([record]), size, [])
+
+
+def _account(records: Sequence[RankRecord], job: JobLoss | None, size: int, missing: list[int]) -> Account:
+    subject, broken = rank_to_judge(records, job), broken_objects(records)
+    outcome = _outcome(subject, records)
+    troubles = (trouble._replace(ranks=[each.rank]) for each in records for trouble in each.troubles)
+    return Account(
+        records=records,
+        subject=subject,
+        outcome=outcome,
+        headline=_headline(outcome, subject, records),
+        particulars=_particulars(subject, size),
+        warnings=[*_of_missing(missing, size), *_of_objects(broken, subject), *_of_keys(records, size)],
+        diagnosis=_diagnosis(subject, job, broken, missing),
+        job=job,
+        cost=_cost(records, job, size),
+        world_size=size,
+        missing=missing,
+        troubles=folded(troubles, MOST_TROUBLES),
+        broken=broken,
+    )
+
+
+def _outcome(subject: RankRecord, records: Sequence[RankRecord]) -> str:
+    if subject.ending.outcome in BAD_ENDS or all(each.finished for each in records):
+        return subject.ending.outcome
+    return "running"
+
+
+def _headline(outcome: str, subject: RankRecord, records: Sequence[RankRecord]) -> str:
+    end = subject.ending.time if outcome in BAD_ENDS else max(each.updated for each in records)
+    length = duration(max(end - min(each.started for each in records), 0))
+    if outcome == "running":
+        return f"The job is running, {length} in."
+    happened = {
+        "failed": "failed",
+        "killed": "failed without a word",
+        "signal": f"was ended by {subject.ending.signal}",
+        "finished": "finished",
+        "unknown": "ended",
+    }
+    return f"The job {happened[outcome]} at {moment(end)}, after {length}."
+
+
+def _particulars(subject: RankRecord, size: int) -> dict[str, str]:
+    ending = subject.ending
+    if ending.outcome == "unknown" and subject.finished:
+        return {"How": "Not known: the release that wrote this record did not keep it."}
+    is_named = size > 1 and ending.outcome in ("failed", "killed")
+    found = {
+        "Rank": f"{subject.rank} on {subject.host}" * is_named,
+        "Error": ending.error,
+        "Sample": ending.sample,
+        # Any URL in an error that is not the loader's may as well be a link to some manual.
+        "Shard": ending.url if ending.sample or ending.dataset else "",
+    }
+    if ending.outcome == "killed":
+        found["Cause"] = (
+            "Its record stops there, unclosed. The process was killed (by SIGKILL, as when memory runs out), "
+            "crashed, froze, or lost its host."
+        )
+    return {name: text for name, text in found.items() if text}
+
+
+def _of_missing(missing: list[int], size: int) -> Iterator[str]:
+    if missing:
+        whose = f"ranks {numbered(missing, 8)} have" if missing[1:] else f"rank {missing[0]} has"
+        yield (
+            f"This is {size - len(missing):,} of {size:,} ranks: {whose} no readable record, "
+            "and may have failed or held the job up."
+        )
+
+
+def _of_objects(broken: list[BrokenObject], subject: RankRecord) -> Iterator[str]:
+    told = subject.ending.error.partition(":")[0] + ":"
+    if untold := [each for each in broken if not each.error.startswith(told)]:
+        first, more = untold[0], f" {len(untold) - 1} more failed or did not finish." if untold[1:] else ""
+        yield f"The read of {first.url} {'failed' if first.failed else 'is unfinished'}: {first.error}{more}"
+
+
+def _of_keys(records: Sequence[RankRecord], size: int) -> Iterator[str]:
+    lapses = [(one, each) for each in records for one in each.troubles if one.kind == "expired"]
+    if not (whole := [pair for pair in lapses if not pair[0].scattered]):
+        return
+    lapse, record = max(whole, key=lambda pair: pair[0].end - pair[0].start)
+    seconds, where = lapse.end - lapse.start, f" on rank {record.rank}" * (size > 1)
+    # Some stores take keys past their expiry, and a job may have read far enough ahead.
+    stages = record.ledger.total(metrics.STAGE_SECONDS, stage="credentials")
+    stopped = max(stages, record.ledger.total(metrics.WAIT_CAUSES, stage="credentials")) >= 0.1 * seconds
+    others = sum(each is record for _, each in lapses) > 1
+    yield (
+        f"The keys expired at {moment(lapse.start)}{where}, and "
+        + (
+            f"reads stopped for {duration(seconds)}."
+            if stopped
+            else f"stayed so for {duration(seconds)}, which held up no batch."
+        )
+        + " That was the longest of several times." * others
+    )
+
+
+def _diagnosis(
+    subject: RankRecord, job: JobLoss | None, broken: list[BrokenObject], missing: list[int]
+) -> Diagnosis:
+    found = judge_record(subject, job)
+    found = dataclasses.replace(
+        found, verdict=found.verdict.removeprefix(evidence.ending(subject.ending)).strip()
+    )
+    timed, has_failed = found.wait_seconds + found.step_seconds, subject.ending.outcome == "failed"
+    blocked = next((each for each in broken if not each.failed and subject.rank in each.ranks), None)
+    if found.cause == "bandwidth" and blocked and blocked.seconds >= found.causes.get("storage", 0) / 2:
+        # With no other read to compare it to, one that hangs has passed for a slow store.
+        verdict = f"Waiting on one read that did not finish, for {duration(blocked.seconds)} or more."
+        advice = (f"shardscope doctor {blocked.url}, to tell the object's fault from the store's",)
+        found = dataclasses.replace(found, cause="slow_object", verdict=verdict, advice=advice)
+    elif found.cause in ORDINARY and timed < LEAST_SECONDS and (timed or subject.ending.outcome in BAD_ENDS):
+        verdict = "" if has_failed else f"No verdict: only {duration(timed)} of training was timed."
+        found = Diagnosis("none", verdict, found.wait_seconds, found.step_seconds)
+    elif found.cause == "none" and missing and not has_failed and timed:
+        verdict = "No verdict on the job: the ranks that have a record hardly waited."
+        found = dataclasses.replace(found, verdict=verdict, evidence=found.evidence[:1])
+    if subject.ending.outcome == "killed":
+        logs = f"the kernel's log (dmesg) on {subject.host}, and the launcher's, for why the process went"
+        found = dataclasses.replace(found, advice=(logs, *(() if found.cause in ORDINARY else found.advice)))
+    return dataclasses.replace(found, job_waiting_share=None) if missing else found
+
+
+def _cost(records: Sequence[RankRecord], job: JobLoss | None, size: int) -> Cost | None:
+    def own_waiting(record: RankRecord) -> float:
+        total = record.ledger.total
+        return total(metrics.TRAINER_WAIT) - total(metrics.TRAINER_LOST, cause="other_rank")
+
+    worst = max(records, key=own_waiting)
+    seconds = job.seconds if job else member_of(worst.host, worst.ledger, ()).seconds
+    if seconds < LEAST_SECONDS:
+        return None
+    causes, waited = dict(job.causes if job else {}), own_waiting(worst)
+    # The job lost no less than any one rank, though an old record has no steps and a crash loses the last.
+    if job and job.laggards and job.lost >= 0.9 * waited:
+        rank, host, _, _, rank_seconds = job.laggards[0]
+    else:
+        rank, host, rank_seconds = worst.rank, worst.host, waited
+        causes[UNKNOWN] = waited - sum(causes.values())
+    price = next((each.gpu_hour_cost for each in records if each.gpu_hour_cost), None)
+    lost = min(sum(causes.values()), seconds)
+    return Cost(
+        lost_seconds=lost,
+        share=lost / seconds,
+        gpu_hours=lost * size / 3600,
+        money=price and price * lost * size / 3600,
+        gpu_hour_cost=price,
+        rank=rank,
+        host=host,
+        rank_seconds=min(rank_seconds, lost),
+        at_least=(job.ranks if job else 1) < size,
+        on_device=any(each.ledger.total(metrics.DEVICE_IDLE) for each in records),
+        causes=causes,
+    )

@@ -1,0 +1,96 @@
+"""The objects worth naming: those that failed or never came, and then the slowest."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.explain.recorded import unfinished_at_end
+from shardscope_telemetry.record import RankRecord, RecordedSpan
+from shardscope_telemetry.report.markup import duration
+
+SpansOfRanks = Sequence[tuple[RankRecord, list[RecordedSpan]]]
+
+_MOST_SLOW = 5
+_RUNNING_SECONDS = 5.0  # of a read under way in a running job, before it is worth a word
+
+
+@dataclass(frozen=True)
+class BrokenObject:
+    url: str
+    failed: bool  # or else unfinished
+    error: str
+    time: float
+    seconds: float
+    ranks: Sequence[int]
+    workers: Sequence[int]
+
+
+def broken_objects(records: Sequence[RankRecord]) -> list[BrokenObject]:
+    """Those that ended the job first, then other failures, then the longest unfinished."""
+    found: dict[str, BrokenObject] = {}
+    for each in (one for record in records for one in _broken_on(record)):
+        first = found.setdefault(each.url, each)
+        found[each.url] = dataclasses.replace(first, ranks=sorted({*first.ranks, *each.ranks}))
+    fatal = {record.ending.url for record in records}
+    return sorted(found.values(), key=lambda each: (each.url not in fatal, not each.failed, -each.seconds))
+
+
+def _broken_on(record: RankRecord) -> Iterator[BrokenObject]:
+    for each in record.troubles:
+        if each.kind == "failed":
+            seconds = each.end - each.start
+            yield BrokenObject(
+                each.urls[0], True, each.detail, each.start, seconds, [record.rank], each.workers
+            )
+    is_running = record.ending.outcome == "unknown"
+    for seen in unfinished_at_end(record):
+        if is_running and seen.seconds < _RUNNING_SECONDS:
+            continue
+        began = seen.time - seen.seconds
+        attempts = [each for each in record.troubles if seen.url in each.urls and each.end >= began]
+        last = f" Its last attempt: {attempts[-1].detail or attempts[-1].reason}." if attempts else ""
+        who = "the main process" if seen.worker < 0 else f"worker {seen.worker}"
+        error = f"{who} had waited {duration(seen.seconds)} for it when last seen.{last}"
+        yield BrokenObject(seen.url, False, error, began, seen.seconds, [record.rank], [seen.worker])
+
+
+@dataclass
+class SlowObject:
+    url: str = ""
+    rank: int = 0  # of its longest read
+    longest: float = 0.0
+    seconds: float = 0.0
+    reads: int = 0
+    attempts: int = 0
+    bytes: int = 0
+
+
+def slowest_objects(ranks: SpansOfRanks) -> tuple[list[SlowObject], int]:
+    """And how many reads were left out, since they only waited for keys or for the store to come back."""
+    objects, excused = defaultdict[str, SlowObject](SlowObject), 0
+    for record, spans in ranks:
+        stoppages = [
+            (each.start, each.end)
+            for each in record.troubles
+            if not each.scattered and (each.kind == "expired" or each.reason in ("auth", "unreachable"))
+        ]
+        for span in spans:
+            if span.name != catalogue.STREAM.name or span.attributes.get("outcome") != "ok":
+                continue
+            if any(start < span.end and span.start < end for start, end in stoppages):
+                excused += 1
+                continue
+            url, seconds = str(span.attributes.get("url", "")), max(span.end - span.start, 1e-6)
+            own = objects[url]
+            if seconds > own.longest:
+                own.url, own.rank, own.longest = url, record.rank, seconds
+            own.seconds, own.reads = own.seconds + seconds, own.reads + 1
+            own.attempts += _whole(span.attributes.get("attempts"))
+            own.bytes += _whole(span.attributes.get("bytes"))
+    return sorted(objects.values(), key=lambda each: -each.longest)[:_MOST_SLOW], excused
+
+
+def _whole(value: object) -> int:
+    return value if isinstance(value, int) else 0

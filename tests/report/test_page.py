@@ -1,0 +1,338 @@
+"""The page in Chromium, on the records of real jobs that went wrong. One browser serves all of it."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from datetime import datetime
+
+import pytest
+
+from benchmarks.report import generate
+from shardscope_telemetry.record import find_records, read_record
+from tests.incidents.records import staged
+from tests.support import REPOSITORY, run_python, service, wait_until
+from tests.support.browser import NARROW, WIDE, browser
+from tests.support.cli import run_cli
+from tests.telemetry.jobs import job, source
+
+HOSTILE = (
+    's3://bucket/</title></style><img src=x onerror="document.body.remove()"><script>1</script>\x1b[2J.tar'
+)
+HOST = socket.gethostname()
+
+# What a reader would complain of, at any width.
+FLAWS = """(() => {
+  const flaws = [], box = e => e.getBoundingClientRect(), all = s => [...document.querySelectorAll(s)];
+  if (document.documentElement.scrollWidth > innerWidth) flaws.push("it scrolls sideways");
+  const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  for (let node; (node = walker.nextNode()); ) {
+    const text = node.data.trim(), range = document.createRange(), owner = node.parentElement;
+    if (!text || !owner.checkVisibility({visibilityProperty: true})) continue;
+    range.selectNodeContents(node);
+    const lines = [...range.getClientRects()];
+    if (parseFloat(getComputedStyle(owner).fontSize) < 11) flaws.push("small: " + text);
+    if (lines.length > 2 && text.length / lines.length < 8) flaws.push("squeezed: " + text);
+    if (lines.some(each => each.left < 0 || each.right > innerWidth)) flaws.push("cut off: " + text);
+  }
+  for (const row of all(".ticks, .lane .plot")) {
+    const labels = [...row.querySelectorAll("span, a")].map(box).filter(each => each.width);
+    if (labels.some((each, at) => at && each.left < labels[at - 1].right)) flaws.push("labels overlap");
+  }
+  if (new Set(all(".plot, .ticks, .over").map(e => [box(e).left, box(e).right].join())).size > 1)
+    flaws.push("the charts are not on one axis");
+  for (const each of all("section, tbody, ul, dl, .tiles, .columns"))
+    if (![...each.children].some(e => e.tagName != "H2")) flaws.push("empty: " + each.outerHTML);
+  if (all("[src], a:not([href^='#']), link").length) flaws.push("it refers to other files");
+  for (const {hash} of all("a")) if (!document.querySelector(hash)) flaws.push("dead: " + hash);
+  return flaws;
+})()"""
+
+
+@pytest.fixture(scope="module")
+def tab(tmp_path_factory):
+    with browser(tmp_path_factory.mktemp("profile")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def incidents(tmp_path_factory):
+    return staged(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endings")
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    run_python(REPOSITORY / "tests/report/endings.py", folder, env={"PYTHONPATH": path}, timeout=200)
+    return folder
+
+
+@pytest.fixture
+def look(tab, report):
+    """Opens a record's page, holds it to its layout at both widths, and gives the command's JSON."""
+
+    def open_page(folder, *arguments):
+        result, page, _ = report(folder, *arguments)
+        tab.open(page, NARROW)
+        assert tab.value(FLAWS) == []
+        tab.resize(WIDE)
+        assert tab.value(FLAWS) == []
+        assert tab.text("h1 span") == result["headline"]
+        return result
+
+    return open_page
+
+
+def tone(tab):
+    return tab.each("#verdict", "e.className")[0]
+
+
+def sections(tab):
+    return tab.each("section", "e.id")
+
+
+def moment_in(text):
+    return datetime.fromisoformat(re.search(r"at (\S+ \S+) UTC", text)[1] + "Z").timestamp()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("outage", "a storage outage"),
+        ("throttled", "storage that throttles requests"),
+        ("slow_object", "a slow object in storage"),
+        ("hang", "a hang"),
+        ("slow_stage", "a slow stage"),
+    ],
+)
+def test_waiting_is_drawn_by_cause_and_each_cause_has_a_hatching_of_its_own(
+    incidents, look, tab, name, cause
+):
+    result = look(incidents / name)
+    assert (result["outcome"], tone(tab)) == ("finished", "warn") and result["verdict"] in tab.text(
+        "#verdict"
+    )
+    legend = dict(tab.each("#timeline .legend span", "[e.innerText, e.firstChild.className]"))
+    assert legend[cause] in tab.each(".waiting .fill", "e.className")
+    hatchings = tab.each("#timeline .legend i", "getComputedStyle(e).backgroundImage")
+    assert len(set(hatchings)) == len(hatchings)
+
+
+def test_a_failed_job_opens_with_when_and_its_error_sample_and_shard(incidents, look, tab):
+    result = look(incidents / "transform_raises")
+    assert result["headline"].startswith("The job failed at") and tone(tab) == "bad"
+    assert moment_in(result["headline"]) == int(result["ending"]["time"])
+    error, sample, shard = tab.each("#verdict dd")
+    assert "ZeroDivisionError" in error and (sample, shard[-7:]) == ("00100", "012.tar")
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "words"),
+    [
+        ("step_raises", "failed", "FloatingPointError: The loss is NaN."),
+        ("refused", "failed", "holds no parquet shards"),
+        ("killed", "killed", "SIGKILL"),
+    ],
+)
+def test_a_job_that_died_of_something_else_says_so_and_is_not_told_how_to_go_faster(
+    endings, look, tab, name, outcome, words
+):
+    result = look(endings / name)
+    assert (result["outcome"], tone(tab)) == (outcome, "bad") and words in tab.text("#verdict dl")
+    assert result["headline"].startswith("The job failed") and "not the bottleneck" not in tab.text("main")
+    assert [line for line in result["advice"] if "dmesg" not in line] == []
+
+
+def test_a_killed_worker_is_an_event_though_the_job_went_on(incidents, look, tab):
+    assert look(incidents / "worker_died")["outcome"] == "finished" and tone(tab) == "warn"
+    rows = tab.each(
+        "#events tbody tr", "[...e.cells].slice(1, 4).map(cell => cell.innerText.split('\\n')[0])"
+    )
+    assert [(rank, worker) for what, rank, worker in rows if what.startswith("Worker died: SIGKILL")] == [
+        ("0", "1")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "shard", "words"),
+    [
+        ("deleted", "011", "Failed: NotFoundError"),
+        ("hangs", "005", "Unfinished"),
+        ("first_hangs", "000", "Unfinished"),
+    ],
+)
+def test_a_failed_or_unfinished_object_comes_first(endings, look, tab, name, shard, words):
+    result, url = look(endings / name), f"s3://bucket/train/{shard}.tar"
+    assert [each["url"] for each in result["broken_objects"]] == [url] and url in tab.text("#verdict")
+    assert sections(tab)[:2] == ["verdict", "broken"] and tab.text("#broken td").startswith(f"{url}\n{words}")
+    assert "read_ahead" not in tab.text("main")
+
+
+def test_expired_keys_are_told_as_the_store_saw_them_and_no_shard_is_blamed(endings, look, tab):
+    result = look(endings / "keys_expire")
+    stopped, resumed = json.loads((endings / "keys_expire/gap.json").read_text())
+    (lapse,) = [each for each in result["troubles"] if each["kind"] == "expired"]
+    # Reads stop a little before the expiry, and on a busy machine are slow to start again.
+    assert stopped < lapse["start"] < stopped + 1.5 and resumed - 1.5 < lapse["end"] < resumed
+    told = tab.text("#verdict .warning")
+    assert moment_in(told) == int(lapse["start"])
+    assert told.endswith(f"reads stopped for {lapse['end'] - lapse['start']:.1f} s.")
+    spans = read_record(*find_records(endings / "keys_expire")).spans()
+    waiting = max(
+        (each for each in spans if "url" in each.attributes), key=lambda each: each.end - each.start
+    )
+    assert f"{waiting.end - waiting.start:.1f} s" not in tab.each("#objects td:nth-child(2)")
+    assert "waited for keys" in tab.text("#objects")
+
+
+def test_the_rank_behind_the_lost_time_is_named_and_missed_if_its_record_is_gone(
+    incidents, look, tab, tmp_path
+):
+    assert look(incidents / "slow_rank")["cost"]["rank"] == 2
+    assert f"Rank 2\non {HOST}" in tab.text("#verdict .tiles") and "4 ranks" in tab.text("header")
+
+    for path in find_records(incidents / "slow_rank"):
+        if read_record(path).rank != 2:
+            shutil.copytree(path.parent, tmp_path / path.parent.name)
+    result = look(tmp_path)
+    assert (result["missing_ranks"], result["job_waiting_share"], tone(tab)) == ([2], None, "warn")
+    assert "3 of 4 ranks" in tab.text("header") and "rank 2 has no readable record" in tab.text("#verdict")
+    assert "not the bottleneck" not in tab.text("main")
+    assert "3 of 4 ranks: rank 2" in run_cli("report", tmp_path).stdout
+
+
+def test_ranks_that_wait_at_different_times_each_have_their_own_chart(incidents, look, tab):
+    look(incidents / "ranks_in_turn")
+    titles = re.findall(r"Rank (\d), waiting ([\d.]+)%", tab.text(".waiting p"))
+    assert [rank for rank, _ in titles] == list("0123")
+    for rank, percent in titles:
+        timed = json.loads((incidents / f"ranks_in_turn/verdict-{rank}.json").read_text())
+        assert float(percent) == pytest.approx(100 * sum(timed["waits"]) / timed["seconds"], abs=5)
+    assert len(set(tab.each(".waiting .plot", "e.querySelector('i').style.clipPath"))) == 4
+
+
+def height_at(polygon, place):
+    corners = [(float(x), 100 - float(y)) for x, y in re.findall(r"([\d.]+)(?:%|px) ([\d.]+)%", polygon)]
+    return next(height for x, height in reversed(corners) if x <= place)
+
+
+def test_an_early_outage_outlives_its_spans_and_leads_to_the_timeline_by_key_and_touch(look, tab, tmp_path):
+    code = """
+        for _ in range(3):
+            where = dict(dataset="train", url="s3://bucket/early.tar", reason="unreachable", cause="No route")
+            events.Span(catalogue.RETRY, **where).end()
+        for _ in trainer.timed_pass(range(9), "train", 0):
+            time.sleep(0.3)
+            for number in range(1000):
+                stream(f"s3://bucket/{number}", retries=number % 10 == 0)
+        """
+    job(code, env={"SHARDSCOPE_RECORD": tmp_path, "SHARDSCOPE_RECORD_MAX_MB": 0.2})
+    assert not any(b"early" in path.read_bytes() for path in tmp_path.glob("*/*.jsonl"))
+    look(tmp_path)
+    _, cause, *where = tab.each("#event-1 td")
+    assert re.fullmatch(r"Retry: unreachable, 3 times in \d+ ms\nNo route", cause)
+    assert where == ["0", "main", "s3://bucket/early.tar"]
+
+    shown = (
+        "[...document.querySelectorAll('.over a')].filter(e => e.checkVisibility({visibilityProperty: true}))"
+    )
+    while tab.value("document.activeElement.id") != "mark-1":
+        tab.press("Tab")
+        assert tab.value("document.activeElement.tagName") == "A"
+    tab.press("Enter")
+    wait_until(lambda: tab.each(":target", "e.id") == ["event-1"])
+    tab.press("Tab")
+    tab.press("Enter")
+    wait_until(lambda: tab.value(f"{shown}.map(e => e.id)") == ["at-1"])
+
+    tab.resize(NARROW)
+    assert min(tab.each("#timeline .lane a, #events a", "Math.min(e.offsetWidth, e.offsetHeight)")) >= 24
+    tab.tap("#link-2")
+    wait_until(lambda: tab.value(f"{shown}.map(e => e.id)") == ["at-2"])
+    tab.tap("#at-2 span")
+    wait_until(lambda: tab.each(":target", "e.id") == ["event-2"])
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "shown"),
+    [
+        ("idle", "No verdict: no batch", ["verdict"]),
+        ("brief", "No verdict: only", ["verdict", "totals"]),
+        ("watched", "Data is not the bottleneck", ["verdict", "timeline", "totals"]),
+    ],
+)
+def test_there_is_no_empty_section_and_no_verdict_on_too_little(endings, look, tab, name, verdict, shown):
+    result = look(endings / name)
+    assert result["verdict"].startswith(verdict) and result["cause"] == "none" and sections(tab) == shown
+    assert tone(tab) == ("plain" if verdict.startswith("No") else "good")
+
+
+def test_a_week_of_many_ranks_has_its_cost_its_early_outage_and_its_stages(look, tab, tmp_path):
+    result = look(generate(tmp_path, 20, span_bytes=1e4))
+    lost = 0.12 * (7 * 86400 - 1500) + 1500 + 20
+    assert result["cost"]["money"] == pytest.approx(lost * 20 / 3600 * 2.5, rel=0.01)
+    hours, money = result["cost"]["gpu_hours"], result["cost"]["money"]
+    assert tab.each("#verdict .tiles b") == ["20.5 h", "Rank 17", f"{hours:.2f}", f"{money:,.0f}"]
+    assert [title[:7] for title in tab.each(".waiting p")[:2]] == ["Mean of", "Rank 17"]
+    outlines = tab.each(".waiting .plot", "e.querySelector('i').style.clipPath")
+    assert [height_at(each, 50) for each in outlines[1:]] == [12, 0, 0, 0]
+    assert all(height_at(each, 100 * 3.2 / 168) > 30 for each in outlines)  # the outage, 3.2 hours in
+    assert re.search(r"unreachable, 1,500 times in 25.0 min\n.*\n\t0-19\t", tab.text("#events"))
+    assert tab.each("#stages td:first-child")[0] == "tokenize web" and "75.0%" in tab.text("#stages")
+    figures = dict(tab.each("#totals .tiles div", "[e.lastChild.innerText, e.firstChild.innerText]"))
+    assert (figures["padding"], figures["filtered out"]) == ("0.4%", "25%")
+    assert int(figures["tokens a second"].replace(",", "")) == pytest.approx(20 * 4 * 4080, rel=0.01)
+
+
+def test_users_text_stays_text(look, tab, tmp_path):
+    code = """
+        stream(sys.argv[1], 1)
+        events.add(catalogue.PIPELINE_SECONDS, 1, dataset=sys.argv[1], name=sys.argv[1])
+        raise ValueError(sys.argv[1])
+        """
+    job(code, HOSTILE, env={"SHARDSCOPE_RECORD": tmp_path, "SHARDSCOPE_RUN": HOSTILE}, check=False)
+    look(tmp_path)
+    shown = HOSTILE.replace("\x1b", "\\x1b")
+    assert all(shown in tab.text(part) for part in ("header", "#verdict", "#events", "#stages", "#objects"))
+    assert not tab.each("img, script")
+    printed = run_cli("report", tmp_path).stdout
+    assert shown in printed and "\x1b" not in printed
+
+
+LIVE = """
+    from shardscope_telemetry.redact import remember_secret
+    remember_secret("hunter2-secret")
+    print(shardscope.observe(0, record=sys.argv[1]), flush=True)
+    def batches():
+        while True:
+            with stages.waiting_for_storage("https://host/a.tar?signature=hunter3", "train"):
+                time.sleep(0.2)
+            yield
+    def retry_when_told():
+        input()
+        where = dict(url="https://me:hunter4@host/a.tar?signature=hunter3", cause="hunter2-secret is wrong")
+        events.Span(catalogue.RETRY, dataset="train", reason="reset", **where).end()
+    threading.Thread(target=retry_when_told).start()
+    for _ in trainer.timed_pass(batches(), "train", 0):
+        time.sleep(0.01)
+"""
+
+
+def test_the_live_page_refreshes_itself_shows_no_secret_and_outlasts_its_job(tab, report, tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 0}
+    with service([sys.executable, "-c", source(LIVE), tmp_path], **pipes) as process:
+        url = process.stdout.readline().decode().strip().removesuffix("metrics")
+        tab.open(url, NARROW)
+        assert tab.text("h1 span").startswith("The job is running") and not tab.each("#events")
+        process.stdin.write(b"\n")
+        wait_until(lambda: "Retry: reset" in tab.text("#events") and tab.each("#timeline"), interval=0.3)
+        assert "Waiting on storage" in tab.text("#verdict") and tab.value(FLAWS) == []
+        assert "hunter" not in tab.value("document.documentElement.outerHTML")
+        assert report(tmp_path).result["outcome"] == "running"
+        assert tab.each("#gone", "e.hidden") == [True]
+    wait_until(lambda: tab.each("#gone", "e.hidden") == [False], interval=0.3)
+    assert "Retry: reset" in tab.text("#events")
