@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from shardscope import NotFoundError
 from tests.formats.samples import read, warnings_noted
 from tests.sources.support import write
 from tests.support.cli import run_cli
@@ -58,3 +59,12 @@ def test_a_file_that_is_too_large_costs_only_itself_and_is_not_fetched(store):
         store.put(f"s3://bucket/in/{name}", bytes(size))
     assert len(read("s3://bucket/in/", format="files", max_sample_bytes=9, on_error="skip")) == 1
     assert store.counts().bytes_sent < 500
+
+
+def test_a_broken_link_is_an_error_unless_it_is_hidden(tmp_path):
+    write(tmp_path / "1.txt", b"x")
+    (tmp_path / ".#1.txt").symlink_to("an editor's lock")
+    assert len(read(tmp_path, format="files")) == 1
+    (tmp_path / "2.txt").symlink_to("gone.txt")
+    with pytest.raises(NotFoundError, match=r"2\.txt"):
+        read(tmp_path, format="files")

@@ -1,3 +1,4 @@
+import gzip
 import struct
 
 import numpy as np
@@ -125,3 +126,9 @@ def test_megatrons_index_gives_the_type_and_the_size(store, where):
     store.put("s3://bucket/text_document.bin", bytes(400))
     with pytest.raises(CorruptDataError, match="300 uint16 tokens"):
         read(url, sequence_length=100)
+
+
+def test_a_compressed_file_is_not_taken_for_raw_tokens(tmp_path):
+    (tmp_path / "a.bin.gz").write_bytes(gzip.compress(bytes(100)))
+    with pytest.raises(ConfigurationError, match="it is compressed"):
+        read(tmp_path / "*.gz", format="tokens", dtype="uint8", sequence_length=4)

@@ -75,6 +75,8 @@ def test_mistakes_are_named():
     for call, said in [
         (lambda: shardscope.open("lake://a/b"), "Install lakefs"),
         (lambda: shardscope.open("a", filesystem="s3"), "must be an fsspec filesystem"),
+        (lambda: shardscope.open("simplecache::s3://bucket/a"), "chain.*filesystem="),
+        (lambda: shardscope.open("zip://a::s3://bucket/b.zip"), "chain.*filesystem="),
         (lambda: shardscope.open("fsspec://a"), "filesystem="),
         (lambda: Client({"filesystem": fsspec.filesystem("memory")}).stat("/a"), "fsspec://PATH"),
     ]:
@@ -88,3 +90,18 @@ def test_an_at_sign_in_a_path_is_no_login(tmp_path):
         write_shards(tmp_path / name, [1], first=first)
     inside = fsspec.filesystem("dir", path=str(tmp_path), fs=LocalFileSystem())
     assert list(shardscope.StreamingDataset(sources, transform=number_of, filesystem=inside)) == [0, 1]
+
+
+def test_a_file_has_one_version_in_every_run_that_builds_the_same_chain_of_filesystems(tmp_path):
+    def built(folder):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        if not (tmp_path / folder / "a").exists():
+            (tmp_path / folder / "a").hardlink_to(tmp_path / "a")
+        inner = LocalFileSystem(skip_instance_cache=True)
+        outer = fsspec.filesystem("dir", path=str(tmp_path / folder), fs=inner, skip_instance_cache=True)
+        return Client({"filesystem": outer})
+
+    (tmp_path / "a").write_bytes(b"data")
+    clients = [built(folder) for folder in ("one", "one", "other")]
+    first, again, other = (client.stat("fsspec://a").version for client in clients)
+    assert first == again != other

@@ -13,7 +13,7 @@ from shardscope import CredentialsError, NotFoundError, ReadAhead
 from shardscope.storage import hub_names, urls
 from shardscope.stream.client import Client
 from shardscope.testing import Faults
-from tests.support import wait_until
+from tests.support import REPOSITORY, wait_until
 from tests.support.cli import run_cli
 from tests.support.shards import number_of, write_shards
 
@@ -32,6 +32,14 @@ def test_each_file_costs_one_resolve_however_many_ranges_and_epochs(clouds):
     resolved = [each.url for each in clouds.requests() if each.status == 302]
     assert sorted(resolved) == clouds.urls(REPO)
     assert clouds.counts().gets > 40 and clouds.counts().rejected == 0
+
+
+def test_parquet_in_an_iceberg_table_is_refused_after_one_more_listing(clouds):
+    for name in ("data/a.parquet", "metadata/v3.metadata.json"):
+        clouds.put(f"{REPO}/{name}", (REPOSITORY / "tests/golden/layouts/parquet/0.parquet").read_bytes())
+    with pytest.raises(shardscope.ConfigurationError, match="Iceberg"):
+        shardscope.StreamingDataset(f"{REPO}/data/")
+    assert [each.url for each in clouds.requests()].count(f"{REPO}/") == 3  # the commit, and two folders
 
 
 def test_a_signed_url_that_has_expired_is_renewed(clouds):
@@ -94,6 +102,18 @@ def test_a_gated_repository_says_how_to_get_access_and_a_new_token_file_is_notic
     (tmp_path / "token").write_text("hf_from_a_file\n")
     wait_until(lambda: refresher.current().secret)
     assert numbers(REPO) == [0]
+
+
+def test_a_token_file_that_is_being_rewritten_leaves_the_old_token_in_use(clouds, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN_PATH", str(token := tmp_path / "token"))
+    token.write_text("hf_the_first")
+    refresher, before = Client({}).refresher(REPO), shardscope.stats()
+    assert refresher.current().secret == "hf_the_first"
+    token.write_text("")
+    wait_until(lambda: (shardscope.stats() - before).credential_refresh_failures)
+    assert refresher.current().secret == "hf_the_first"
+    token.write_text("hf_the_second")
+    wait_until(lambda: refresher.current().secret == "hf_the_second")
 
 
 def test_a_refused_token_is_named_as_the_cause(clouds, monkeypatch):

@@ -13,6 +13,7 @@ import shardscope
 from shardscope.storage import urls
 from shardscope.stream.client import Client
 from shardscope.testing import tar_bytes
+from tests.support.cli import run_cli
 from tests.support.shards import number_of, sample
 
 NUMBERS = [random.Random(n).getrandbits(60) for n in range(3000)]
@@ -74,11 +75,26 @@ def test_a_store_that_always_unpacks_never_gives_a_short_epoch(serve):
         list(shardscope.StreamingDataset("s3://bucket/", on_error="skip", **at(endpoint)))
 
 
-def test_gzip_is_never_taken_for_tokens(serve):
-    endpoint = serve(gzip_encoded({"a.bin": LINES}, unpacks=False))
+TOKENS = {"format": "tokens", "sequence_length": 8, "dtype": "uint8"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.bin", TOKENS), ("a.ds", TOKENS), ("a.txt", {"format": "files"})]
+)
+def test_gzip_is_never_taken_for_the_data_itself(serve, name, options):
+    endpoint = serve(gzip_encoded({name: LINES}, unpacks=False))
     with pytest.raises(shardscope.ConfigurationError, match="Content-Encoding: gzip"):
-        list(shardscope.StreamingDataset("s3://bucket/", sequence_length=8, dtype="uint8", **at(endpoint)))
-    assert gzip.decompress(shardscope.open("s3://bucket/a.bin", **at(endpoint)).read()) == LINES
+        list(shardscope.StreamingDataset("s3://bucket/a.*", **options, **at(endpoint)))
+    assert gzip.decompress(shardscope.open(f"s3://bucket/{name}", **at(endpoint)).read()) == LINES
+
+
+def test_gzip_is_packed_or_read_loose_only_under_a_name_that_says_so(serve, tmp_path):
+    endpoint = serve(gzip_encoded({"a.txt": LINES}, unpacks=False))
+    finished = run_cli("pack", "s3://bucket/", tmp_path, "--anonymous", "--endpoint-url", endpoint)
+    assert finished.status and "Content-Encoding: gzip" in finished.stderr
+    endpoint = serve(gzip_encoded({"a.txt.gz": LINES}, unpacks=False))
+    (found,) = shardscope.StreamingDataset("s3://bucket/", format="files", decode=True, **at(endpoint))
+    assert found["txt.gz"] == LINES.decode()
 
 
 @pytest.mark.parametrize(

@@ -19,3 +19,10 @@ def test_a_file_named_like_metadata_is_left_out_for_that_reason(tmp_path):
     for name in ("__meta__.json", "1.json"):
         write(tmp_path / "in" / name, b"{}")
     assert "for metadata: __meta__.json" in run_cli("pack", tmp_path / "in", tmp_path / "out").stdout
+
+
+def test_a_broken_link_is_an_error_and_not_an_empty_field(tmp_path):
+    write(tmp_path / "in/1.jpg", b"photo")
+    (tmp_path / "in/2.jpg").symlink_to(tmp_path / "gone.jpg")
+    finished = run_cli("pack", tmp_path / "in", tmp_path / "out")
+    assert finished.status and "2.jpg does not exist" in finished.stderr

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardscope.credentials.providers import Files, Issued
 from shardscope.credentials.tokens import Token
+from shardscope.errors import CredentialsError
 
 
 class HubToken:
@@ -20,4 +21,7 @@ class HubToken:
         files = Files((path,)).now()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # public repositories need none
             secret = Path(path).read_text("utf-8-sig").strip()
+        if not secret and previous and not previous.keys.signs_like(Token("")):
+            # It may be half written, and without the token a private repository would seem to be gone.
+            raise CredentialsError(f"{path} no longer holds a token")
         return Issued(Token(secret), self.name, lasting=True, files=files)

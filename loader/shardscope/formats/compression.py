@@ -13,6 +13,8 @@ import zstandard
 from shardscope.errors import CorruptDataError
 from shardscope.formats.reader import ByteReader, peeked
 
+SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
 _PIECE = 128 << 10  # small, since a mix may have hundreds of shards open
 _MAGIC_BYTES = 10
 

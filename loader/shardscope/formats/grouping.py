@@ -27,7 +27,7 @@ def grouped(
     folder: str, listed: Iterable[str], labels: bool | None = None, first_dot: bool = False
 ) -> Grouping:
     """`listed` are names relative to `folder`, which is for messages."""
-    names = [name for name in listed if not any(p[:1] in ("", ".") or p in _CLUTTER for p in name.split("/"))]
+    names = [name for name in listed if not is_clutter(name)]
     found, stems, class_of = Grouping(splits=_split_folders(names)), dict[str, str](), dict[str, str]()
     depth = 1 if found.splits else 0  # of the class folders
     if labels and not any(name.count("/") > depth for name in names):  # then the top folders must be meant
@@ -64,6 +64,11 @@ def grouped(
     numbers = {name: number for number, name in enumerate(found.classes)}
     found.labels = {key: numbers[name] for key, name in class_of.items()}
     return found
+
+
+def is_clutter(name: str) -> bool:
+    """Whether the file, or a folder above it, is hidden or is left by a tool."""
+    return any(part[:1] in ("", ".") or part in _CLUTTER for part in name.split("/"))
 
 
 def key_and_field(name: str) -> tuple[str, str]:

@@ -37,7 +37,8 @@ class Headers:
         self, client: Client, folder: str, notebook: Notebook, beside: Mapping[str, ObjectInfo | None]
     ) -> None:
         """`beside` has the `.idx` of each file, or None, where a listing has settled that."""
-        self.client, self.folder, self.notebook, self.beside = client, folder, notebook, beside
+        self.client = client.accepting("none")
+        self.folder, self.notebook, self.beside = folder, notebook, beside
         self.companions: list[ObjectInfo] = []  # files that are no shards, and that microshards need
         self.requests = 0
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardscope.decoding import json_values
 from shardscope.errors import CorruptDataError
-from shardscope.formats import foreign
+from shardscope.formats import compression, foreign
 from shardscope.formats.base import Damaged, Position, Run, ScannedFormat
 from shardscope.formats.numbered import NumberedFormat, numbered
 from shardscope.formats.reader import ByteReader
@@ -18,7 +18,6 @@ from shardscope.plan.manifest import Microshard, Shard
 _NEWLINE = re.compile(rb"\n")
 _NUMBERS = re.compile(rb"\[[\d\s,.eE+-]+\]")
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MARK = codecs.BOM_UTF8
 _BLANK = b" \t\r" + _MARK
 
@@ -27,8 +26,8 @@ class JsonLines(NumberedFormat, ScannedFormat):
     name = "jsonl"
     # A plain .json is more often a note about the data than the data.
     suffixes = (
-        *(kind + ending for kind in (".jsonl", ".ndjson") for ending in ("", *_COMPRESSED)),
-        *(".json" + ending for ending in _COMPRESSED),
+        *(kind + ending for kind in (".jsonl", ".ndjson") for ending in ("", *compression.SUFFIXES)),
+        *(".json" + ending for ending in compression.SUFFIXES),
     )
     unit = "line"
     first_number = 1

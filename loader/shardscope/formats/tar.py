@@ -7,15 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardscope.errors import CorruptDataError
-from shardscope.formats import foreign
-from shardscope.formats.base import (
-    Damaged,
-    FormatOptions,
-    Position,
-    Run,
-    ScannedFormat,
-    names_in,
-)
+from shardscope.formats import compression, foreign
+from shardscope.formats.base import Damaged, FormatOptions, Position, Run, ScannedFormat, names_in
 from shardscope.formats.keyed import KeyedFormat
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.tar_members import CutInsideError, members
@@ -31,15 +24,7 @@ Fields = tuple[str, ...]  # a sample's, with `__key__` and `__url__`
 
 class Tar(KeyedFormat, ScannedFormat):
     name = "tar"
-    suffixes = (
-        ".tar",
-        ".tgz",
-        ".tbz",
-        ".tbz2",
-        ".txz",
-        ".tzst",
-        *(f".tar.{c}" for c in ("gz", "bz2", "xz", "zst", "zstd")),
-    )
+    suffixes = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", *(f".tar{s}" for s in compression.SUFFIXES))
     kind = foreign.TAR
     options = ("decode", "allow_pickle", "fields")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats import foreign, megatron
+from shardscope.formats import compression, foreign, megatron
 from shardscope.formats.base import RUN_BYTES, FormatOptions
 from shardscope.formats.headers import Headers, Peek
 from shardscope.formats.numbered import NumberedFormat, numbered, unchanged
@@ -97,6 +97,8 @@ class Tokens(NumberedFormat):
 
     def _raw_layout(self, file: Peek, kind: foreign.Kind | None) -> Layout | None:
         """None for an empty file of no known type."""
+        if file.name.lower().endswith(compression.SUFFIXES):
+            raise foreign.refusal(foreign.Kind("compressed", "Unpack it"), file.url, "tokens")
         # Tokens of one byte may spell anything, and wider ones may start like a short magic number.
         is_bytes = self._dtype is not None and self._dtype.itemsize == 1
         if kind and (kind == foreign.LFS_POINTER or (kind == foreign.WEB_PAGE and not is_bytes)):

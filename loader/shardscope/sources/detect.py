@@ -7,6 +7,7 @@ from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError, NotFoundError
 from shardscope.formats import FORMATS
 from shardscope.formats.base import Format, FormatOptions
+from shardscope.formats.grouping import is_clutter
 from shardscope.formats.own_index import INDEX_NAME, OwnIndexFormat
 from shardscope.sources import unread_kinds
 from shardscope.sources.listing import Selection
@@ -58,7 +59,9 @@ def detect(client: Client, selection: Selection, chosen: str | None, notes: Note
     if chosen is not None:
         checks.one_of("format", chosen, FORMATS)
         if FORMATS[chosen].file_a_sample and (selection.files or selection.hidden):
-            return Detected(chosen, sorted(selection.files + selection.hidden))
+            # A folder whose name starts with _ hides shards, but may be a class of loose files.
+            more = [f for f in selection.hidden if not is_clutter(urls.relative(selection.root, f.url))]
+            return Detected(chosen, sorted(selection.files + more))
     candidates = [FORMATS[chosen]] if chosen else list(FORMATS.values())
     with_index = [each for each in candidates if issubclass(each, OwnIndexFormat)]
     visible = selection.files

@@ -62,10 +62,8 @@ class Source:
         pinned: str | None = None,  # the id of a lease's manifest
         preview: bool = False,  # may leave shards `unopened`
     ) -> None:
-        self.client = client
         self.name = client.policy.dataset
         self._cache = cache
-        self.fetcher = Fetcher(client, cache)
         self._footers = PerProcess(Footers)
         self._doubted = set[str]()
         self._fingerprint: str | None = None
@@ -81,6 +79,8 @@ class Source:
         self.is_indexed, self.unopened, self._offline = catalog.indexed, catalog.unopened, catalog.offline
         self._companions = {public_url(file.url): file for file in catalog.companions}
         self.format = make_format(catalog.format, options)
+        self.client = client if isinstance(self.format, ScannedFormat) else client.accepting("none")
+        self.fetcher = Fetcher(self.client, cache)
         if not self.format.file_a_sample:  # there, train/ may be a class
             splits.warn_of_several(locations, self.files)
         if cache:

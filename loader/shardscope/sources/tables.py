@@ -83,13 +83,16 @@ def _probes(prefix: str) -> Iterator[str]:
     while _INNER_FOLDER.fullmatch(name := urls.base_name(folder)) and folder != urls.origin(folder) + "/":
         folder = urls.parent(folder[:-1])
         yield from (folder + each for each in _MARKER_FILES)
-        yield from (folder + each for each in _ICEBERG_PREFIXES if name == "data")
+        if name == "data":
+            # The hub lists the whole folder whatever the prefix, and allows few listings.
+            prefixes = ("metadata/",) if urls.abilities(folder).has_commits else _ICEBERG_PREFIXES
+            yield from (folder + each for each in prefixes)
 
 
 def _look(client: Client, url: str, within: Cancellation) -> list[ObjectInfo]:
     # Keys may be good for the data's own folder only.
     with contextlib.suppress(*ABSENT, ConfigurationError):
-        if url.endswith(_ICEBERG_PREFIXES):
+        if url.endswith(("/", *_ICEBERG_PREFIXES)):
             return client.list(url, within)
         if found := client.find(url, within, absent=(*ABSENT, ConfigurationError)):
             return [found]

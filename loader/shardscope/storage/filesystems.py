@@ -62,6 +62,7 @@ class FilesystemStore(Store):
     def normalize(cls, url: str) -> str:
         if url.startswith(PATH_SCHEME):
             return url
+        refuse_chain(url)
         logins.check(url, "The URL")
         # Only with a login is what follows `://` sure to be a server, and not a file.
         return f"{url}/" if url.count("/") == 2 and "@" in url else url
@@ -202,6 +203,14 @@ class _Pieces:
         self._piece = memoryview(b"")
 
 
+def refuse_chain(url: str) -> None:
+    if re.search(r"::\w+://", url):
+        raise ConfigurationError(
+            "A chain of filesystems, such as simplecache::s3://bucket/, cannot be given as a URL. Build it "
+            "with fsspec.core.url_to_fs(), and pass its path with filesystem=."
+        )
+
+
 def _filesystem_for(url: str) -> Any:
     import fsspec
 
@@ -231,8 +240,13 @@ def _mounted(filesystem: Any) -> _Mount:
 
 
 def _name_of(filesystem: Any) -> str:
-    """Tells it from others, even of its class."""
-    made_by = repr((type(filesystem), filesystem.storage_args, filesystem.storage_options))
+    """A hash of its class and arguments, which tells it from others and is the same in every run."""
+
+    def shown(value: Any) -> str:  # the repr of a filesystem that it wraps would hold a memory address
+        return _name_of(value) if hasattr(value, "storage_options") else repr(value)
+
+    options = {name: shown(value) for name, value in filesystem.storage_options.items()}
+    made_by = repr((type(filesystem), [*map(shown, filesystem.storage_args)], options))
     return hashlib.sha256(made_by.encode()).hexdigest()[:12]
 
 

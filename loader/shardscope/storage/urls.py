@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from shardscope.errors import ConfigurationError
 from shardscope.storage import logins, registry, signatures
 from shardscope.storage.base import Abilities
-from shardscope.storage.filesystems import PATH_SCHEME
+from shardscope.storage.filesystems import PATH_SCHEME, refuse_chain
 from shardscope_telemetry.redact import public_url
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -29,6 +29,7 @@ def normalize(location: object, filesystem: object = None) -> str:
     if filesystem is not None and (not scheme or scheme == "file"):
         return PATH_SCHEME + (rest if scheme else text)
     if not scheme:
+        refuse_chain(text)
         path = os.path.abspath(os.path.expanduser(text))
         if _MANGLED_URL.search(text) and not os.path.exists(path):
             raise ConfigurationError(

@@ -64,9 +64,9 @@ class Client:
         """The same keys and connections, with another budget."""
         return self._with_policy(dataclasses.replace(self.policy, retry=retry))
 
-    def for_any_bytes(self) -> "Client":
-        """The same, for a caller that takes an object's bytes whatever their Content-Encoding."""
-        return self._with_policy(dataclasses.replace(self.policy, any_encoding=True))
+    def accepting(self, accepted: encodings.Accepted) -> "Client":
+        """The same keys and connections, for a reader that can deal with these Content-Encodings."""
+        return self._with_policy(dataclasses.replace(self.policy, accepted_encodings=accepted))
 
     def transfer(
         self,

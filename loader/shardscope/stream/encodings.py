@@ -5,24 +5,29 @@ The readers of tar and JSON lines recognize gzip and zstd, and unpack them. Othe
 """
 
 import zlib
+from typing import Literal
 
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo, Response
 from shardscope_telemetry.redact import public_url
 
-_READ_BY_POSITION = (".parquet", ".parq", ".pq", ".bin", ".npy", ".idx", ".mds", ".arrow")
+Accepted = Literal["any", "gzip or zstd", "none"]  # the encodings that a reader can deal with
+
+_SUFFIXES = {"gzip": (".gz",), "zstd": (".zst", ".zstd")}
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_DOCUMENT_BYTES = 1 << 30
 _STORE_IT_PLAIN = "Upload it again uncompressed and without that header, as by gsutil cp without -z or -Z."
 
 
-def check(known: ObjectInfo, response: Response) -> None:
+def check(known: ObjectInfo, response: Response, accepted: Accepted) -> None:
     """Refuse a compressed body that its reader would take for the data itself."""
+    if not response.encoding or accepted == "any":
+        return
     served = f"{public_url(known.url)} is served with Content-Encoding: {response.encoding}"
-    if response.encoding not in ("gzip", "zstd") or urls.base_name(known.url).lower().endswith(
-        _READ_BY_POSITION
-    ):
+    # With a name such as a.json.gz, the compressed bytes are the file itself.
+    is_named_so = urls.base_name(known.url).lower().endswith(_SUFFIXES.get(response.encoding, ()))
+    if response.encoding not in _SUFFIXES or (accepted == "none" and not is_named_so):
         raise ConfigurationError(f"{served}, and cannot be read in that form. {_STORE_IT_PLAIN}")
     if known.size not in (None, response.size):
         raise ConfigurationError(

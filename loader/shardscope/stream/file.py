@@ -120,7 +120,7 @@ class _ObjectFile(io.BufferedIOBase):
 @functools.lru_cache(maxsize=32)
 def _policy_for(endpoint: str, retries: int, watchdog: Watchdog) -> Policy:
     """Shared between streams, so that the watchdog can judge each by those before it."""
-    return Policy(Retry(attempts=retries), watchdog, any_encoding=True)
+    return Policy(Retry(attempts=retries), watchdog, accepted_encodings="any")
 
 
 class RetryingStream(_ObjectFile):
@@ -189,5 +189,5 @@ def open(url: urls.Location, mode: str = "rb", **options: Unpack[Options]) -> io
     if mode != "rb":
         raise ConfigurationError(f"shardscope.open only reads bytes: use mode 'rb', not {mode!r}.")
     return _ReadAheadFile(
-        shared_client(options).for_any_bytes(), urls.normalize(url, options.get("filesystem"))
+        shared_client(options).accepting("any"), urls.normalize(url, options.get("filesystem"))
     )

@@ -13,7 +13,7 @@ from shardscope.errors import CorruptDataError, ShardscopeError, UnavailableErro
 from shardscope.storage import addresses, failures, urls
 from shardscope.storage.base import Address, Attempt, DamagedReplyError, ThrottledError, TransientError
 from shardscope.storage.transport import CONNECT_SECONDS
-from shardscope.stream import rules
+from shardscope.stream import encodings, rules
 from shardscope.stream.settings import Retry, Watchdog
 from shardscope.stream.watchdog import Pace, Watch, patrol
 from shardscope_telemetry import catalogue, identity
@@ -34,7 +34,7 @@ class Policy:
     retry: Retry
     watchdog: Watchdog
     dataset: str = ""
-    any_encoding: bool = False  # the reader takes compressed bytes under any name: see `encodings`
+    accepted_encodings: encodings.Accepted = "gzip or zstd"
     # The stores that have ever answered. Workers inherit it, and so ride out an outage at their start.
     reached: set[str] = field(default_factory=set)
     paces: defaultdict[str, Pace] = field(default_factory=lambda: defaultdict(Pace))

@@ -82,8 +82,7 @@ class Transfer(Operation):
 
         self.encoding = response.encoding
         self._length_unstated = response.size is None and not response.ranged
-        if response.encoding and not self.policy.any_encoding:
-            encodings.check(known, response)
+        encodings.check(known, response, self.policy.accepted_encodings)
         for before, now in ((known.version, response.version), (known.size, response.size)):
             if before is not None and now is not None and before != now:
                 raise failures.changed(self.url)

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.formats.grouping import Grouping, grouped
+from shardscope.formats.headers import size_of
 from shardscope.plan import stable
 from shardscope.storage import urls
 from shardscope.storage.base import ObjectInfo
@@ -31,7 +32,7 @@ class Survey:
     files: dict[str, ObjectInfo]  # by name
 
     def bytes_of(self, key: str) -> int:
-        return sum(self.files[name].size or 0 for name in self.grouping.samples[key].values())
+        return sum(size_of(self.files[name]) for name in self.grouping.samples[key].values())
 
 
 def survey(client: Client, folder: str, out: str, labels: bool | None, first_dot: bool) -> Survey:
@@ -43,7 +44,11 @@ def survey(client: Client, folder: str, out: str, labels: bool | None, first_dot
         raise ConfigurationError(f"The shards would lie among the files of {shown}. Name another folder.")
     listed = (file for file in client.list(root) if not public_url(file.url).startswith(public_url(out)))
     files = {urls.relative(root, file.url): file for file in listed}
-    return Survey(grouped(shown, files, labels, first_dot), files)
+    grouping = grouped(shown, files, labels, first_dot)
+    for name in (name for sample in grouping.samples.values() for name in sample.values()):
+        if files[name].size is None:  # as for a broken link, which this makes an error
+            files[name] = client.stat(files[name].url)
+    return Survey(grouping, files)
 
 
 def pack(
@@ -58,6 +63,7 @@ def pack(
 
     `client` reaches the files, and `out` the writer's folder.
     """
+    client = client.accepting("none")
     grouping, keys = found.grouping, sorted(found.grouping.samples)
     if seed is not None:
         keys = [keys[at] for at in stable.permutation(len(keys), "pack", seed).tolist()]
