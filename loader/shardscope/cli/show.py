@@ -109,7 +109,7 @@ def _sample(source: "Source", record: Any) -> dict[str, Any]:
     except CorruptDataError as error:
         return {"error": str(error)}
     key, shard = source.format.origin(record)
-    if isinstance(value, dict) and value is record:  # which holds those two as well
+    if isinstance(value, dict) and value is record:  # a tar's record, whose key and URL are shown apart
         value = {name: data for name, data in value.items() if name not in ("__key__", "__url__")}
     return {"key": key, "shard": shard, "value": value}
 
@@ -131,8 +131,7 @@ def _lines(source: "Source", result: dict[str, Any]) -> list[str]:
     for each in result["shown"]:
         lines += ["", each.get("error") or f"{each['key']} of {each['shard']}"]
         if "value" in each:
-            named = {f"{name}: ": value for name, value in _fields(each["value"]).items()} or {
-                "": each["value"]
-            }
-            lines += [f"  {name}{json.dumps(value, ensure_ascii=False)}" for name, value in named.items()]
+            named = [(f"{name}: ", value) for name, value in _fields(each["value"]).items()]
+            for name, value in named or [("", each["value"])]:
+                lines.append(f"  {name}{json.dumps(value, ensure_ascii=False)}")
     return lines

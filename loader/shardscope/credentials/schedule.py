@@ -37,9 +37,8 @@ def term_of(settings: Refresh, now: float, expires: float | None, earlier: Term 
     lifetime = max(expires - now, earlier.lifetime if earlier else 0)
     usable_until = expires - min(1.0, lifetime / 40)  # a request needs time to arrive
     wait = settings.fraction * (expires - now)
-    if (
-        earlier
-    ):  # the same keys again: without a floor, the waits would shrink to nothing and flood the issuer
+    # The same keys again: without a floor, the waits would shrink to nothing and flood the issuer.
+    if earlier:
         wait = max(wait, _spacing(settings, lifetime))
     return Term(now, lifetime, min(now + wait, usable_until), usable_until, expires)
 

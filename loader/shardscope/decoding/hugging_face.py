@@ -1,4 +1,4 @@
-"""Hugging Face stores an image as a struct of `bytes` and `path`. So it does a sound, which stays one."""
+"""Decodes the images that Hugging Face stores as structs of `bytes` and `path`. Sounds stay structs."""
 
 import json
 from typing import Any
@@ -31,7 +31,10 @@ def row_with_images(row: Any) -> Any:
 
 
 def with_images(value: Any, declared: bool = False) -> Any:
-    """The value with its images, at any depth, decoded and upright. Others are told by content or path."""
+    """The value with its images, at any depth, decoded and upright.
+
+    Unless the schema has `declared` them to be images, they are recognized by their content or path.
+    """
     if value.__class__ is list and isinstance(
         next((v for v in value if v is not None), None), list | dict | tuple
     ):

@@ -54,7 +54,7 @@ def _opened(buffer: io.BytesIO) -> Any:
             f"{buffer.getvalue()[:12]!r}): {error.error_string} It reads WAV, FLAC, MP3, Ogg Vorbis, "
             "Ogg Opus and AIFF, among others. Convert AAC, M4A and WebM to one of those."
         ) from None
-    # Or soundfile seeks after each read, which disturbs MP3 and fails in a FLAC of unknown length.
+    # Keeps soundfile from seeking after each read, which disturbs MP3 and fails in a FLAC of unknown length.
     file.seekable = lambda: False
     return file
 

@@ -5,6 +5,7 @@ A microshard is one or more record batches, with the dictionaries that they use.
 
 import base64
 import itertools
+import re
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,7 @@ from shardscope.formats.arrow_messages import (
 )
 from shardscope.formats.arrow_rows import damage_named, rows
 from shardscope.formats.columnar import ColumnarFormat, schema_from, schema_text
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import TARGET_BYTES
 from shardscope_telemetry.emit import events
@@ -40,9 +41,11 @@ class Arrow(ColumnarFormat):
     name = "arrow"
     title = "Arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
-    gives_way = True
+    # What `map`, `filter` and `shuffle` of Hugging Face's datasets leave.
+    by_products = re.compile(r"/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
+    is_secondary = True
 
-    def entry(self, file: Peek) -> tuple[Any, Entry]:
+    def entry(self, file: RemoteFile) -> tuple[Any, Entry]:
         found = file.noted("batches", lambda: _survey(file))
         schema = schema_from(found["schema"])
         if not found["has_end"]:
@@ -100,7 +103,7 @@ class _Stream:
         return taken
 
 
-def _survey(file: Peek) -> dict[str, Any]:
+def _survey(file: RemoteFile) -> dict[str, Any]:
     read = _reader(file)
     head = read(0, min(file.size, foreign.HEAD_BYTES))
     foreign.refuse_unless(foreign.ARROW, head, file.url, "Arrow")
@@ -116,7 +119,7 @@ def _survey(file: Peek) -> dict[str, Any]:
         }
 
 
-def _of_stream(file: Peek, read: Callable[[int, int], bytes]) -> tuple[Any, list[Message], bool]:
+def _of_stream(file: RemoteFile, read: Callable[[int, int], bytes]) -> tuple[Any, list[Message], bool]:
     """A stream has no table of contents, so each message is found from the one before."""
     first = message_at(read, 0)
     if first is None or first.kind != SCHEMA:
@@ -131,7 +134,7 @@ def _of_stream(file: Peek, read: Callable[[int, int], bytes]) -> tuple[Any, list
     return schema, messages, at < file.size
 
 
-def _of_file(file: Peek, read: Callable[[int, int], bytes]) -> tuple[Any, list[Message], bool]:
+def _of_file(file: RemoteFile, read: Callable[[int, int], bytes]) -> tuple[Any, list[Message], bool]:
     length, magic = _ENDING.unpack(file.tail(_ENDING.size))
     if magic != FILE_MAGIC[:6] or length + _ENDING.size > file.size:
         raise ValueError("it has no footer, so it is cut short")
@@ -179,7 +182,7 @@ def _ranges(messages: list[Message]) -> list[list[int]]:
     return spans
 
 
-def _reader(file: Peek) -> Callable[[int, int], bytes]:
+def _reader(file: RemoteFile) -> Callable[[int, int], bytes]:
     """Reads a little ahead, and far ahead while messages are small."""
     base, held, last = 0, b"", -_NEAR_BYTES
 

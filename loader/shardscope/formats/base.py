@@ -6,6 +6,7 @@ is decoded into a sample only when its turn comes.
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypedDict
@@ -15,13 +16,15 @@ from shardscope.decoding.fields import Decode
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import foreign
 from shardscope.formats.compression import decompressed
-from shardscope.formats.headers import Headers
+from shardscope.formats.headers import HeaderReader
 from shardscope.formats.reader import ByteReader, peeked
 from shardscope.plan.manifest import Entry, EntryPoint, Microshard, Shard
 from shardscope.storage.base import ObjectInfo
 from shardscope_telemetry.redact import public_url
 
+# About the most that a format turns into records at a time.
 RUN_BYTES = 1 << 20
+RUN_RECORDS = 4096
 
 
 class FormatOptions(TypedDict, total=False):
@@ -75,6 +78,10 @@ class Damaged:
     spoils_shard: bool = False  # other samples of the shard look whole, and are not
 
 
+def too_large(key: str, url: str, limit: int) -> Damaged:
+    return Damaged(f"Sample {key!r} of {url} is larger than max_sample_bytes={limit}; raise that to read it.")
+
+
 class Position(NamedTuple):
     """A place between two records of a shard."""
 
@@ -94,20 +101,22 @@ class Format:
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its shards, in lower case
     options: ClassVar[tuple[str, ...]] = ()  # those it takes, besides `format` and `max_sample_bytes`
-    gives_way: ClassVar[bool] = False  # beside another format's shards, its files are taken for notes
-    file_a_sample: ClassVar[bool] = False  # so reads are small, and there is nothing to index
-    indexing = False  # every shard is then read from its start, just once, and no sample is wanted
+    by_products: ClassVar[re.Pattern[str] | None] = None  # URLs with those suffixes that are no shards
+    is_secondary: ClassVar[bool] = False  # beside another format's shards, its files are passed over
+    is_loose: ClassVar[bool] = False  # each sample has files of its own, so there are no shards to index
+    indexing = False  # set by `for_indexing`
 
     def __init__(self, options: FormatOptions) -> None:
         self.max_sample_bytes = checks.byte_size("max_sample_bytes", options.get("max_sample_bytes", "1GiB"))
 
     def for_indexing(self) -> Self:
+        """A copy for `index`, which reads each shard once from its start, and decodes nothing."""
         clone = copy.copy(self)
         clone.indexing = True
         return clone
 
     def own_entries(
-        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: HeaderReader, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterable[Entry]:
         """The manifest's entries, from the format's `index` or else from the headers of `files`."""
         raise NotImplementedError
@@ -124,7 +133,7 @@ class Format:
         """Ranges of other files in the shard's folder, by base name. Their bytes come after `ranges`."""
         return []
 
-    def is_footer(self, shard: Shard) -> Callable[[memoryview], bool] | None:
+    def footer_check(self, shard: Shard) -> Callable[[memoryview], bool] | None:
         """If the last of `ranges` is the same for all of a shard's microshards: how to check its bytes."""
         return None
 
@@ -232,7 +241,7 @@ class ScannedFormat(Format):
         return (run.records for run in runs)
 
     def checks_whole(self, shard: Shard, microshard: Microshard) -> bool:
-        """Whether reading the microshard should check the shard as a whole. Else the manifest vouches."""
+        """Whether to make the checks that need a whole shard, which `index` has made once already."""
         return False
 
     def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:

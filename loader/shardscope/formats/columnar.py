@@ -10,7 +10,7 @@ from shardscope.decoding.arrow_values import pyarrow
 from shardscope.errors import ConfigurationError
 from shardscope.formats.arrow_rows import Row, row_decoder
 from shardscope.formats.base import FormatOptions, names_in, own_decoders
-from shardscope.formats.headers import Headers, Peek
+from shardscope.formats.headers import HeaderReader, RemoteFile
 from shardscope.formats.numbered import NumberedFormat, unchanged
 from shardscope.formats.schemas import SchemaCheck
 from shardscope.plan.manifest import Entry, Shard
@@ -28,12 +28,12 @@ class ColumnarFormat(NumberedFormat):
         self.columns = names_in("columns", options.get("columns"), "text")
         self._decoders = own_decoders(options)
 
-    def entry(self, file: Peek) -> tuple[Any, Entry]:
-        """With the file's Arrow schema."""
+    def entry(self, file: RemoteFile) -> tuple[Any, Entry]:
+        """The file's Arrow schema, and its entry in the manifest."""
         raise NotImplementedError
 
     def own_entries(
-        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: HeaderReader, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterator[Entry]:
         check = SchemaCheck(self.title)
         for url, fields, entry in headers.each(files, self._examined):
@@ -62,7 +62,7 @@ class ColumnarFormat(NumberedFormat):
             schema, lambda row: {name: decoders.get(name, unchanged)(value) for name, value in row.items()}
         )
 
-    def _examined(self, file: Peek) -> tuple[str, list[Any], Entry]:
+    def _examined(self, file: RemoteFile) -> tuple[str, list[Any], Entry]:
         """The file's URL, the fields that will be read, and its entry."""
         if not file.size:
             return file.url, [], (Shard(file.name, 0), [])

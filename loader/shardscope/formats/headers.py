@@ -24,13 +24,13 @@ _TAIL_BYTES = 64 << 10
 class Notebook(Protocol):
     """What earlier looks at the files have found, which saves looking again."""
 
-    is_kept: bool  # so what is noted must serve a reader with any options
+    is_kept: bool  # the notes will be stored, so they must serve a reader with any options
 
     def noted(self, file: ObjectInfo, topic: str, find_out: Callable[[], T]) -> T:
         """`find_out` is called only if nothing is known of this version of the file. It gives JSON."""
 
 
-class Headers:
+class HeaderReader:
     """Looks into the files of one folder, many at once."""
 
     def __init__(
@@ -42,19 +42,19 @@ class Headers:
         self.companions: list[ObjectInfo] = []  # files that are no shards, and that microshards need
         self.requests = 0
 
-    def each(self, files: Sequence[ObjectInfo], look: Callable[["Peek"], T]) -> Iterator[T]:
+    def each(self, files: Sequence[ObjectInfo], look: Callable[["RemoteFile"], T]) -> Iterator[T]:
         def run(file: ObjectInfo, within: Cancellation) -> T:
-            return look(Peek(self, file, within))
+            return look(RemoteFile(self, file, within))
 
         tasks = (Task(file.url, 0, functools.partial(run, file)) for file in files)
         with Prefetcher(tasks, 0, _AT_ONCE, self.client.policy.dataset) as results:
             yield from results
 
 
-class Peek:
+class RemoteFile:
     """A file, and small reads from it."""
 
-    def __init__(self, headers: Headers, file: ObjectInfo, within: Cancellation) -> None:
+    def __init__(self, headers: HeaderReader, file: ObjectInfo, within: Cancellation) -> None:
         self.name, self.url = urls.relative(headers.folder, file.url), public_url(file.url)
         self.size, self.version = size_of(file), file.version
         self.notes_are_kept = headers.notebook.is_kept
@@ -75,14 +75,14 @@ class Peek:
             self._tail = self.read(start, self.size - len(self._tail)) + self._tail
         return self._tail[-count:]
 
-    def idx(self) -> "Peek | None":
+    def idx(self) -> "RemoteFile | None":
         """The file beside this one whose name ends in `.idx` instead, if there is one."""
         headers, url = self._headers, self._file.url
         if url in headers.beside:
             found = headers.beside[url]
         else:
             found = headers.client.find(idx_url(url), self._within, ABSENT)
-        return Peek(headers, found, self._within) if found and found.size else None
+        return RemoteFile(headers, found, self._within) if found and found.size else None
 
     def keep_as_companion(self) -> None:
         self._headers.companions.append(self._file)

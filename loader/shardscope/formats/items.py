@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardscope.errors import CorruptDataError
-from shardscope.formats.base import RUN_BYTES, Damaged
+from shardscope.formats.base import RUN_BYTES, RUN_RECORDS, Damaged, too_large
 from shardscope.formats.compression import decompressed
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Microshard
@@ -22,7 +22,6 @@ from shardscope.plan.sizing import TARGET_BYTES, Sizing
 Numbers = NDArray[np.int64]
 
 WORTH_CUTTING = TARGET_BYTES * 3 // 2
-_MOST_AT_ONCE = 4096
 
 
 def table_bytes(count: int) -> int:
@@ -91,12 +90,12 @@ def item_records(
     order = [next(given if size is None else constant) for size in fixed_sizes]  # into given + constants
     records: list[Any] = []
     held = 0
-    # Of each item's fields together.
+    # The size of each item's fields together, as the table has it.
     totals = itertools.repeat(None) if offsets is None else (np.diff(offsets) - head.size).tolist()
     for number, listed in zip(
         range(microshard.mark, microshard.mark + microshard.samples), totals, strict=False
     ):
-        if held >= RUN_BYTES or len(records) == _MOST_AT_ONCE:
+        if held >= RUN_BYTES or len(records) == RUN_RECORDS:
             yield records
             records, held = [], 0
         view, at = reader.view, reader.at + head.size
@@ -123,8 +122,7 @@ def item_records(
             if sum(map(len, values)) < total:
                 raise _misfit(url, number)
         elif reader.skip(total) == total:
-            reason = f"has {total} bytes, more than max_sample_bytes={max_bytes}; raise that to read it"
-            records.append(Damaged(f"Sample 'number {number}' of {url} {reason}."))
+            records.append(too_large(f"number {number}", url, max_bytes))
             continue
         else:
             raise _misfit(url, number)

@@ -10,7 +10,7 @@ from typing import Any
 from shardscope.decoding import json_values
 from shardscope.errors import CorruptDataError
 from shardscope.formats import compression, foreign
-from shardscope.formats.base import Damaged, Position, Run, ScannedFormat
+from shardscope.formats.base import Damaged, Position, Run, ScannedFormat, too_large
 from shardscope.formats.numbered import NumberedFormat, numbered
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Microshard, Shard
@@ -53,7 +53,7 @@ class JsonLines(NumberedFormat, ScannedFormat):
                 raise CorruptDataError(damage)
 
     def _next_run(self, reader: ByteReader, url: str, mark: int, run_bytes: int) -> tuple[Run, str | None]:
-        """And the damage that ends it, if any."""
+        """The run, and a description of the damage that ends it, if any."""
         start, parts, damage = reader.offset, list[memoryview](), None
         try:
             for part in reader.parts(run_bytes):
@@ -91,13 +91,8 @@ class JsonLines(NumberedFormat, ScannedFormat):
         return line.getvalue()
 
     def _unless_too_long(self, record: Any) -> Any:
-        if len(record[1]) <= self.max_sample_bytes:
-            return record
-        line, url = self.origin(record)
-        return Damaged(
-            f"Sample {line!r} of {url} is longer than max_sample_bytes={self.max_sample_bytes}; "
-            "raise that to read it."
-        )
+        limit = self.max_sample_bytes
+        return record if len(record[1]) <= limit else too_large(*self.origin(record), limit)
 
 
 def _unless_one_array(runs: Iterator[Run], url: str) -> Iterator[Run]:

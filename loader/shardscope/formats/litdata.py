@@ -11,7 +11,7 @@ import zstandard
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import items, litdata_arrow, litdata_values, tokens
 from shardscope.formats.base import FormatOptions, allows_pickle
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size, noted_cuts
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Microshard, Shard
@@ -52,7 +52,7 @@ class Litdata(OwnIndexFormat):
             raise _unsupported(f"compression={config['compression']!r}")
         return (([chunk["filename"]], chunk | {"config": config}) for chunk in index["chunks"])
 
-    def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
+    def entry(self, file: RemoteFile, listed: Listed, cut: bool) -> Entry:
         config, count = listed["config"], count_in(listed, self.count_name)
         size, packed = count_in(listed, "chunk_bytes"), bool(_WHOLE_ZSTD.fullmatch(file.name))
         if not packed:
@@ -119,7 +119,7 @@ class Litdata(OwnIndexFormat):
         sizes = [None] * len(meta["fields"])
         return items.item_records(reader, sizes, decode, url, microshard, self.max_sample_bytes, offsets)
 
-    def _token_microshards(self, file: Peek, listed: Listed, packed: bool) -> list[Microshard]:
+    def _token_microshards(self, file: RemoteFile, listed: Listed, packed: bool) -> list[Microshard]:
         if self.indexing:  # what makes a sample is for the reader to say
             return []
         length = tokens.required_length(self._length)
@@ -132,7 +132,7 @@ class Litdata(OwnIndexFormat):
         return tokens.block_microshards(start, total, length, width)
 
 
-def _cut(file: Peek, count: int, frame_samples: int | None, unpacks: int) -> list[Microshard]:
+def _cut(file: RemoteFile, count: int, frame_samples: int | None, unpacks: int) -> list[Microshard]:
     """Nothing for an Arrow chunk among framed ones, which is then read whole."""
     frame_table = _FRAME.itemsize * -(-count // (frame_samples or count or 1))
     head = file.head(_FRAMED_HEAD.size + items.table_bytes(count) + frame_table)

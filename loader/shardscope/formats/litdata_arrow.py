@@ -11,7 +11,7 @@ from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import items
 from shardscope.formats.arrow_messages import BATCH, FILE_MAGIC, footer_blocks
 from shardscope.formats.arrow_rows import damage_named, rows
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 from shardscope.plan.manifest import Microshard
 
 _MARK = b"LDARW01\0"
@@ -26,7 +26,7 @@ def ends_in_arrow(data: bytes | memoryview) -> bool:
     return mark == _MARK
 
 
-def cut(file: Peek, count: int, unpacks: int) -> tuple[list[int], list[Microshard]]:
+def cut(file: RemoteFile, count: int, unpacks: int) -> tuple[list[int], list[Microshard]]:
     """The range of the schema, and microshards of whole record batches."""
     pyarrow()
     try:

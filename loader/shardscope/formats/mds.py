@@ -15,7 +15,7 @@ from shardscope.decoding import fields, images, json_values, pickles
 from shardscope.errors import ConfigurationError
 from shardscope.formats import items
 from shardscope.formats.base import FormatOptions, allows_pickle
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 from shardscope.formats.numbered import unchanged
 from shardscope.formats.own_index import Listed, OwnIndexFormat, count_in, expect_size, noted_cuts
 from shardscope.formats.reader import ByteReader
@@ -92,7 +92,7 @@ class Mds(OwnIndexFormat):
             # Mosaic's reader unpacks shards in place, and may leave only those.
             yield [shard[form]["basename"] for form in ("zip_data", "raw_data") if shard.get(form)], shard
 
-    def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
+    def entry(self, file: RemoteFile, listed: Listed, cut: bool) -> Entry:
         packed = file.name != listed["raw_data"]["basename"]
         stored, count = listed["zip_data" if packed else "raw_data"], count_in(listed, self.count_name)
         if packed and listed["compression"].partition(":")[0] not in _COMPRESSIONS:
@@ -155,7 +155,7 @@ class Mds(OwnIndexFormat):
         return decoders
 
 
-def _cut(file: Peek, count: int) -> list[Microshard]:
+def _cut(file: RemoteFile, count: int) -> list[Microshard]:
     offsets = items.offsets_in(file.head(items.table_bytes(count)), count, file.url)
     return items.cut_items(offsets, file.size, file.url)
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.formats.base import RUN_BYTES, Damaged
-from shardscope.formats.headers import Peek
+from shardscope.formats.base import RUN_BYTES, RUN_RECORDS, too_large
+from shardscope.formats.headers import RemoteFile
 from shardscope.formats.numbered import numbered, unchanged
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import TARGET_BYTES
@@ -22,7 +22,6 @@ from shardscope.stream import ranges
 _MAGIC = b"MMIDIDX\0\0"
 _HEAD = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, bounds of documents
 _DOCUMENTS_A_READ = 1 << 18
-_MOST_AT_ONCE = 4096
 
 
 class Head(NamedTuple):
@@ -43,7 +42,7 @@ class Head(NamedTuple):
         return size - (self.documents_at + 8 * self.bounds) in (0, self.sequences)
 
 
-def head_of(idx: Peek) -> Head | None:
+def head_of(idx: RemoteFile) -> Head | None:
     """None if it is another program's file."""
     if not (head := idx.head(_HEAD.size)).startswith(_MAGIC):
         return None
@@ -52,7 +51,7 @@ def head_of(idx: Peek) -> Head | None:
     return Head(*_HEAD.unpack(head)[2:])
 
 
-def documents_entry(file: Peek, idx: Peek, dtype: np.dtype[Any]) -> Entry:
+def documents_entry(file: RemoteFile, idx: RemoteFile, dtype: np.dtype[Any]) -> Entry:
     found = idx.noted(f"documents {file.size}", lambda: _cuts(idx, dtype.itemsize, file.size))
     if found is None:
         raise ConfigurationError(
@@ -96,7 +95,7 @@ def documents(
     while at < microshard.samples:
         end = min(
             int(np.searchsorted(starts, starts[at] + RUN_BYTES // dtype.itemsize)),
-            at + _MOST_AT_ONCE,
+            at + RUN_RECORDS,
             microshard.samples,
         )
         arrays = (
@@ -112,20 +111,17 @@ def documents(
 def _unless_too_long(record: Any, max_bytes: int) -> Any:
     if record[1].nbytes <= max_bytes:
         return record
-    return Damaged(
-        f"Sample 'document {record[3]}' of {record[2]} is longer than max_sample_bytes={max_bytes}; "
-        "raise that to read it."
-    )
+    return too_large(f"document {record[3]}", record[2], max_bytes)
 
 
 def _starts(lengths: Any, bounds: Any) -> Any:
-    """Of some documents, in tokens from the first. None if the numbers make no sense."""
+    """Where each of some documents starts, in tokens from the first. None if the numbers make no sense."""
     if (lengths < 0).any() or (np.diff(bounds) < 0).any() or bounds[-1] - bounds[0] != len(lengths):
         return None
     return np.append(0, lengths.cumsum(dtype=np.int64))[bounds - bounds[0]]
 
 
-def _cuts(idx: Peek, token_bytes: int, size: int) -> tuple[int, list[list[int]]] | None:
+def _cuts(idx: RemoteFile, token_bytes: int, size: int) -> tuple[int, list[list[int]]] | None:
     """Where the bounds are stored; and the document, sequence and token at which each microshard starts."""
     head = head_of(idx)
     if head is None or not head.fits(idx.size) or (head.bounds < 2 and head.sequences):

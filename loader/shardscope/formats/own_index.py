@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from shardscope.errors import CorruptDataError, NotFoundError, ObjectChangedError
 from shardscope.formats.compression import decompressed
-from shardscope.formats.headers import Headers, Peek
+from shardscope.formats.headers import HeaderReader, RemoteFile
 from shardscope.formats.numbered import NumberedFormat
 from shardscope.formats.reader import ByteReader
 from shardscope.plan.manifest import Entry, Microshard, Shard
@@ -38,7 +38,7 @@ class OwnIndexFormat(NumberedFormat):
         """For each shard of the parsed index, the names that it may have, the usual one first."""
         raise NotImplementedError
 
-    def entry(self, file: Peek, listed: Listed, cut: bool) -> Entry:
+    def entry(self, file: RemoteFile, listed: Listed, cut: bool) -> Entry:
         raise NotImplementedError
 
     def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:
@@ -56,7 +56,7 @@ class OwnIndexFormat(NumberedFormat):
         return shards
 
     def own_entries(
-        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: HeaderReader, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterator[Entry]:
         """Every shard if the index is among `files`, and otherwise just those."""
         folder = headers.folder
@@ -73,7 +73,7 @@ class OwnIndexFormat(NumberedFormat):
         if INDEX_NAME not in present and (unknown := present.keys() - chosen.keys()):
             raise NotFoundError(f"{min(unknown)!r} is not in the {INDEX_NAME} of {public_url(folder)}.")
 
-        def entry(file: Peek) -> Entry:
+        def entry(file: RemoteFile) -> Entry:
             with _blaming_index(folder):
                 if not count_in(chosen[file.name], self.count_name):
                     if not file.size:
@@ -85,12 +85,12 @@ class OwnIndexFormat(NumberedFormat):
         return headers.each([present[name] for name in chosen], entry)
 
 
-def noted_cuts(file: Peek, given: object, cut: Callable[[], list[Microshard]]) -> list[Microshard]:
+def noted_cuts(file: RemoteFile, given: object, cut: Callable[[], list[Microshard]]) -> list[Microshard]:
     """`given` is what the cuts depend on besides the file."""
     return [Microshard(*row) for row in file.noted(f"cuts {given}", cut)]
 
 
-def expect_size(file: Peek, size: int) -> None:
+def expect_size(file: RemoteFile, size: int) -> None:
     if file.size != size:
         file.refuse_unless(None, "a shard")
         raise ObjectChangedError(
@@ -99,7 +99,7 @@ def expect_size(file: Peek, size: int) -> None:
         )
 
 
-def _is_empty(file: Peek) -> bool:
+def _is_empty(file: RemoteFile) -> bool:
     """Nothing else would check this count, since a shard without samples is never read."""
     plain = decompressed(iter([memoryview(file.head(_EMPTY_SHARD_BYTES))]), file.url)[1]
     with contextlib.suppress(CorruptDataError):

@@ -11,7 +11,7 @@ from shardscope.formats import foreign
 from shardscope.formats.arrow_rows import damage_named
 from shardscope.formats.base import FormatOptions
 from shardscope.formats.columnar import ColumnarFormat, schema_from, schema_text
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 from shardscope.formats.parquet_rows import MAGIC, RowGroups, parsed_footer
 from shardscope.formats.reader import Pieces
 from shardscope.plan.manifest import Entry, Microshard, Shard
@@ -38,7 +38,7 @@ class Parquet(ColumnarFormat):
         pyarrow("pyarrow.parquet")
         super().__init__(options)
 
-    def entry(self, file: Peek) -> tuple[Any, Entry]:
+    def entry(self, file: RemoteFile) -> tuple[Any, Entry]:
         footer = file.noted("footer", lambda: self._footer(file))
         with damage_named(file.url):
             schema = schema_from(footer["schema"])
@@ -62,7 +62,7 @@ class Parquet(ColumnarFormat):
             (shard.meta["footer"], shard.size),
         ]
 
-    def is_footer(self, shard: Shard) -> Callable[[memoryview], bool]:
+    def footer_check(self, shard: Shard) -> Callable[[memoryview], bool]:
         return lambda data: bool(_hash(data) == shard.meta["footer_hash"])
 
     def reads_pieces(self, shard: Shard, microshard: Microshard) -> bool:
@@ -84,7 +84,7 @@ class Parquet(ColumnarFormat):
         groups = range(*shard.meta["pieces"][str(microshard.mark)]["groups"])
         return file.records(groups, microshard.mark, decode)
 
-    def _footer(self, file: Peek) -> Footer:
+    def _footer(self, file: RemoteFile) -> Footer:
         ending = file.tail(8)
         footer_bytes = int.from_bytes(ending[:4], "little") + 8
         if ending[4:] == b"PARE":

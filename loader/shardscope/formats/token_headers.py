@@ -10,7 +10,7 @@ import numpy as np
 
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import foreign, megatron
-from shardscope.formats.headers import Peek
+from shardscope.formats.headers import RemoteFile
 
 _LLM_C = struct.Struct("<iii1012x")  # magic, version, tokens
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -37,10 +37,10 @@ class Layout(NamedTuple):
 class Look(NamedTuple):
     layout: Layout | None  # None for a raw file
     kind: foreign.Kind | None = None  # what a raw file seems to be, by its first bytes
-    idx: Peek | None = None  # Megatron's
+    idx: RemoteFile | None = None  # Megatron's
 
 
-def look_at(file: Peek) -> Look:
+def look_at(file: RemoteFile) -> Look:
     def from_head() -> tuple[Layout | None, foreign.Kind | None]:
         head = file.head(foreign.HEAD_BYTES)
         layout = _npy(file, head) or _llm_c(file, head) or _lit_gpt(file, head)
@@ -61,7 +61,7 @@ def look_at(file: Peek) -> Look:
     return Look(layout, None, idx)
 
 
-def _npy(file: Peek, head: bytes) -> Layout | None:
+def _npy(file: RemoteFile, head: bytes) -> Layout | None:
     if not head.startswith(b"\x93NUMPY"):
         return None
     stream, npy = io.BytesIO(head), np.lib.format
@@ -78,7 +78,7 @@ def _npy(file: Peek, head: bytes) -> Layout | None:
     return Layout(stream.tell(), dtype.str, math.prod(shape), "header")
 
 
-def _llm_c(file: Peek, head: bytes) -> Layout | None:
+def _llm_c(file: RemoteFile, head: bytes) -> Layout | None:
     magic, version, tokens = _LLM_C.unpack_from(head.ljust(_LLM_C.size, b"\0"))
     if not 0 < version < 256:  # two raw tokens may well look like the magic number alone
         return None
@@ -91,14 +91,14 @@ def _llm_c(file: Peek, head: bytes) -> Layout | None:
     return Layout(_LLM_C.size, _LLM_C_TYPES[magic], tokens, "llm.c header")
 
 
-def _lit_gpt(file: Peek, head: bytes) -> Layout | None:
+def _lit_gpt(file: RemoteFile, head: bytes) -> Layout | None:
     if not head.startswith(b"LITPKDS") or len(head) < _LIT_GPT.size:
         return None
     _, _, code, tokens = _LIT_GPT.unpack_from(head)
     return Layout(_LIT_GPT.size, _numbered_type(code, file).str, tokens, "Lit-GPT header")
 
 
-def _megatron(file: Peek, idx: Peek) -> Layout | None:
+def _megatron(file: RemoteFile, idx: RemoteFile) -> Layout | None:
     if (head := megatron.head_of(idx)) is None:
         return None
     dtype = _numbered_type(head.type, idx)
@@ -110,7 +110,7 @@ def _megatron(file: Peek, idx: Peek) -> Layout | None:
     return Layout(0, dtype.str, tokens, "Megatron index")
 
 
-def _numbered_type(code: int, file: Peek) -> np.dtype[Any]:
+def _numbered_type(code: int, file: RemoteFile) -> np.dtype[Any]:
     if code not in _NUMBERED_TYPES:
         raise ConfigurationError(
             f"{file.url} gives its values the type number {code}, which is not an integer type, so they are "

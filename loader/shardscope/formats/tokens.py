@@ -1,5 +1,6 @@
 """Token files, raw or with a header: a sample is a block of `sequence_length` tokens, or a document."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 from shardscope import checks
 from shardscope.errors import ConfigurationError, CorruptDataError
 from shardscope.formats import compression, foreign, megatron
-from shardscope.formats.base import RUN_BYTES, FormatOptions
-from shardscope.formats.headers import Headers, Peek
+from shardscope.formats.base import RUN_BYTES, RUN_RECORDS, FormatOptions
+from shardscope.formats.headers import HeaderReader, RemoteFile
 from shardscope.formats.numbered import NumberedFormat, numbered, unchanged
 from shardscope.formats.reader import ByteReader
 from shardscope.formats.token_headers import Layout, look_at
@@ -17,7 +18,7 @@ from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import Sizing, apportion
 from shardscope.storage.base import ObjectInfo
 
-_MOST_AT_ONCE = 4096
+_SAY_LENGTH = "These are tokens. Say how many make a sample, as in sequence_length=2048."
 
 
 class NoLengthError(ConfigurationError):
@@ -27,6 +28,10 @@ class NoLengthError(ConfigurationError):
 class Tokens(NumberedFormat):
     name = "tokens"
     suffixes = (".npy", ".bin")
+    # Megatron's arrays of positions.
+    by_products = re.compile(
+        r"(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset(_sample)?)_index)\.npy$"
+    )
     options = ("sequence_length", "dtype")
 
     def __init__(self, options: FormatOptions) -> None:
@@ -36,7 +41,7 @@ class Tokens(NumberedFormat):
         self._dtype = None if options.get("dtype") is None else _integer_type(options["dtype"])
 
     def own_entries(
-        self, headers: Headers, files: Sequence[ObjectInfo], index: bytes | None
+        self, headers: HeaderReader, files: Sequence[ObjectInfo], index: bytes | None
     ) -> Iterable[Entry]:
         return headers.each(files, self._entry)
 
@@ -62,12 +67,12 @@ class Tokens(NumberedFormat):
             "settles the type: if it was saved under a wrong one, start the epoch anew."
         )
 
-    def _entry(self, file: Peek) -> Entry:
+    def _entry(self, file: RemoteFile) -> Entry:
         look = look_at(file)
         if self._length is None and look.idx is None:
             if self.indexing:  # what makes a sample is for the reader to say
                 return Shard(file.name, file.size), []
-            required_length(None)
+            raise NoLengthError(_SAY_LENGTH)
         layout = look.layout or self._raw_layout(file, look.kind)
         if layout is None:
             return Shard(file.name, 0), []
@@ -80,14 +85,15 @@ class Tokens(NumberedFormat):
         if self._length is None and look.idx is not None:
             return self._documents(file, look.idx, dtype)
         meta = {"dtype": dtype.str}
+        # The first release took these headers for tokens. The id hashes `meta`, so its states are refused.
         if layout.start and (layout.told_by != "header" or file.name.lower().endswith(".bin")):
-            meta["header"] = layout.told_by  # only where a release has misread it, since the id hashes this
+            meta["header"] = layout.told_by
         shard = Shard(file.name, file.size, None, meta)
         return shard, block_microshards(
             layout.start, layout.tokens, required_length(self._length), dtype.itemsize
         )
 
-    def _documents(self, file: Peek, idx: Peek, dtype: np.dtype[Any]) -> Entry:
+    def _documents(self, file: RemoteFile, idx: RemoteFile, dtype: np.dtype[Any]) -> Entry:
         try:
             return megatron.documents_entry(file, idx, dtype)
         except ConfigurationError:
@@ -95,7 +101,7 @@ class Tokens(NumberedFormat):
                 raise
             return Shard(file.name, file.size), []  # it can still be read in blocks
 
-    def _raw_layout(self, file: Peek, kind: foreign.Kind | None) -> Layout | None:
+    def _raw_layout(self, file: RemoteFile, kind: foreign.Kind | None) -> Layout | None:
         """None for an empty file of no known type."""
         if file.name.lower().endswith(compression.SUFFIXES):
             raise foreign.refusal(foreign.Kind("compressed", "Unpack it"), file.url, "tokens")
@@ -120,7 +126,7 @@ class Tokens(NumberedFormat):
 
 def required_length(value: int | None) -> int:
     if value is None:
-        raise NoLengthError("These are tokens. Say how many make a sample, as in sequence_length=2048.")
+        raise NoLengthError(_SAY_LENGTH)
     return checks.whole_number("sequence_length", value, 1)
 
 
@@ -139,7 +145,7 @@ def blocks(
     """Each block owns its memory, so it is writable and keeps no neighbour alive."""
     length = microshard.tokens // microshard.samples
     size, native = length * dtype.itemsize, dtype.newbyteorder("=")
-    step = min(max(RUN_BYTES // size, 1), _MOST_AT_ONCE)
+    step = min(max(RUN_BYTES // size, 1), RUN_RECORDS)
     for done in range(0, microshard.samples, step):
         count = min(step, microshard.samples - done)
         if len(data := reader.take(count * size)) < count * size:

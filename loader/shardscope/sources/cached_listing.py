@@ -91,7 +91,7 @@ def parse_listing(data: bytes, locations: list[str]) -> Catalog | None:
                 head["format"],
                 _with_secrets(files, locations),
                 manifest,
-                indexed=indexed,
+                is_indexed=indexed,
                 companions=companions,
             )
     return None
@@ -111,7 +111,7 @@ def _serialized(catalog: Catalog) -> bytes:
         for each in (catalog.files, catalog.companions)
     )
     head = versions.header("catalog", 1) | {"format": catalog.format, "files": files}
-    head |= {"indexed": catalog.indexed, "companions": companions}
+    head |= {"indexed": catalog.is_indexed, "companions": companions}
     manifest = b"" if catalog.manifest is None else catalog.manifest.dumps()
     return json.dumps(head).encode() + b"\n" + manifest
 

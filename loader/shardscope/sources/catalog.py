@@ -24,12 +24,13 @@ class Catalog:
     manifest: Manifest | None
     added: tuple[str, ...] = ()  # shards that the manifest does not know
     offline: bool = False  # the store was out of reach, so this came from the cache
-    indexed: bool = False  # by `shardscope index` or a writer
+    is_indexed: bool = False  # by `shardscope index` or a writer
     companions: list[ObjectInfo] = field(default_factory=list)  # see `Format.companions`
     unopened: list[ObjectInfo] = field(default_factory=list)  # shards that a preview left out
 
 
 def located(root: str, manifest: Manifest, listed: list[ObjectInfo], advice: str) -> list[ObjectInfo]:
+    """The file of each of the manifest's shards. Raises if the listing lacks one, or gives another size."""
     by_name = naming.by_name(root, listed, {shard.name for shard in manifest.shards})
     files = []
     for shard in manifest.shards:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardscope.cache.cache import CacheAccess
 from shardscope.formats.base import Format
-from shardscope.formats.headers import Headers
+from shardscope.formats.headers import HeaderReader
 from shardscope.formats.own_index import OwnIndexFormat
 from shardscope.plan.manifest import Entry, Manifest
 from shardscope.sources import naming
@@ -28,37 +28,37 @@ def counted_catalog(
     format: Format,
     selection: Selection,
     found: Detected,
-    known: Notes,
+    notes: Notes,
     cache: CacheAccess | None,
     preview: bool,
 ) -> Catalog:
     name, shards, index = found
     unopened: list[ObjectInfo] = []
-    if preview and not (format.file_a_sample or isinstance(format, OwnIndexFormat) or known.knows(shards[0])):
+    if preview and not (format.is_loose or isinstance(format, OwnIndexFormat) or notes.knows(shards[0])):
         shards, unopened = shards[:_PREVIEWED_FILES], shards[_PREVIEWED_FILES:]
-    headers = Headers(client, selection.root, known, selection.beside)
+    headers = HeaderReader(client, selection.root, notes, selection.beside)
     catalog = counted(format, headers, shards, index)
     if cache:
-        known.write_cache(
+        notes.write_cache(
             client,
             cache,
             name,
             selection.files if selection.whole_folder and selection.files else None,
         )
     if not preview:
-        _say_what_index_would_save(headers, known)
-    return replace(catalog, indexed=known.is_stored and not headers.requests, unopened=unopened)
+        _say_what_index_would_save(headers, notes)
+    return replace(catalog, is_indexed=notes.is_stored and not headers.requests, unopened=unopened)
 
 
-def counted(format: Format, headers: Headers, shards: list[ObjectInfo], index: bytes | None) -> Catalog:
+def counted(format: Format, headers: HeaderReader, shards: list[ObjectInfo], index: bytes | None) -> Catalog:
     client, root, shards = headers.client, headers.folder, described(headers.client, shards)
     own = Manifest(format.name, _named_apart(root, shards, format.own_entries(headers, shards, index)))
     files = located(root, own, shards, "Restore it, or write the dataset again.")
     return Catalog(format.name, described(client, files), own, companions=sorted(headers.companions))
 
 
-def _say_what_index_would_save(headers: Headers, known: Notes) -> None:
-    if headers.requests and known.is_stored:
+def _say_what_index_would_save(headers: HeaderReader, notes: Notes) -> None:
+    if headers.requests and notes.is_stored:
         message = (
             "Files were added, changed or copied after the manifest was made, "
             f"so their headers are read at each start. {INDEX_AGAIN}"

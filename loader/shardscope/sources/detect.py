@@ -20,15 +20,6 @@ from shardscope_telemetry.emit import events
 from shardscope_telemetry.redact import public_url
 
 _NO_SHARDS = re.compile(rb'"(shards|chunks)"\s*:\s*\[\s*\]')
-# What a format's writers leave beside the data, under the same suffix.
-_BY_PRODUCTS = {
-    # Megatron's arrays of positions.
-    "tokens": re.compile(
-        r"(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset(_sample)?)_index)\.npy$"
-    ),
-    # What `map`, `filter` and `shuffle` of Hugging Face's datasets have made of it.
-    "arrow": re.compile(r"/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"),
-}
 
 
 class Detected(NamedTuple):
@@ -47,7 +38,7 @@ def make_format(name: str, options: FormatOptions) -> Format:
 
 def shards_of(selection: Selection, format: str) -> list[ObjectInfo]:
     """Stray files, such as `_SUCCESS` or a README, are passed over."""
-    made = _BY_PRODUCTS.get(format)
+    made = FORMATS[format].by_products
     return [
         file
         for file in selection.files
@@ -58,7 +49,7 @@ def shards_of(selection: Selection, format: str) -> list[ObjectInfo]:
 def detect(client: Client, selection: Selection, chosen: str | None, notes: Notes | None = None) -> Detected:
     if chosen is not None:
         checks.one_of("format", chosen, FORMATS)
-        if FORMATS[chosen].file_a_sample and (selection.files or selection.hidden):
+        if FORMATS[chosen].is_loose and (selection.files or selection.hidden):
             # A folder whose name starts with _ hides shards, but may be a class of loose files.
             more = [f for f in selection.hidden if not is_clutter(urls.relative(selection.root, f.url))]
             return Detected(chosen, sorted(selection.files + more))
@@ -72,7 +63,7 @@ def detect(client: Client, selection: Selection, chosen: str | None, notes: Note
     found = _by_own_index(client, selection, with_index, chunks, notes or Notes(selection.root))
     if found:
         present.insert(0, found.format)
-    if len(present) > 1 and (minor := [name for name in present if FORMATS[name].gives_way]):
+    if len(present) > 1 and (minor := [name for name in present if FORMATS[name].is_secondary]):
         present = [name for name in present if name not in minor]
         message = f'The {minor[0]} files among these shards are passed over. format="{minor[0]}" reads them.'
         events.note("warning", message, url=selection.root)
@@ -145,7 +136,7 @@ def _by_own_index(
     chunks: list[ObjectInfo],
     notes: Notes,
 ) -> Detected | None:
-    """The index is among the files found if the whole dataset is meant, and not just some of its shards."""
+    """MDS or litdata. The result's shards include `index.json` unless only some of them were chosen."""
     root, url = selection.root, urls.join(selection.root, INDEX_NAME)
     some = bool(chunks) and not selection.whole_folder
     if not candidates or not (some or not selection.files or any(f.url == url for f in selection.files)):

@@ -62,12 +62,12 @@ def _catalog_of_all(search: _Search, apart: list[Selection], manifest: ManifestC
         # Shards from a few folders may have a manifest in each, rather than one above them all.
         catalogs = [_catalog_of(search, selection, None) for selection in apart]
         if all(catalog.manifest is not None for catalog in catalogs):
-            return _joined(catalogs)
+            return _concatenated(catalogs)
     if len(selections) > 1 and not isinstance(manifest, bool | None):
         raise ConfigurationError(
             "manifest= goes with one folder. Index each in place, or blend them with mix()."
         )
-    return _joined([_catalog_of(search, selection, manifest) for selection in selections])
+    return _concatenated([_catalog_of(search, selection, manifest) for selection in selections])
 
 
 def manifest_url(location: urls.Location, filesystem: object = None) -> str:
@@ -157,11 +157,11 @@ def _with_manifest(selection: Selection, manifest: Manifest) -> Catalog | None:
         located(selection.root, manifest, selection.files, INDEX_AGAIN),
         manifest,
         (*added,),
-        indexed=True,
+        is_indexed=True,
     )
 
 
-def _joined(catalogs: list[Catalog]) -> Catalog:
+def _concatenated(catalogs: list[Catalog]) -> Catalog:
     if len(formats := {catalog.format for catalog in catalogs}) > 1:
         raise ConfigurationError(
             f"The sources hold {' and '.join(sorted(formats))} data. Make a dataset of each and mix() them."
@@ -174,7 +174,7 @@ def _joined(catalogs: list[Catalog]) -> Catalog:
         if manifests:
             events.note("warning", UNUSED_MANIFESTS)
         return Catalog(catalogs[0].format, files, None)
-    if FORMATS[catalogs[0].format].file_a_sample:
+    if FORMATS[catalogs[0].format].is_loose:
         raise ConfigurationError(
             "Loose files get their keys and labels from one folder. Name the folder above these, or make a "
             "dataset of each and mix() them."
@@ -188,7 +188,7 @@ def _joined(catalogs: list[Catalog]) -> Catalog:
         catalogs[0].format,
         files,
         Manifest(catalogs[0].format, entries.values()),
-        indexed=all(catalog.indexed for catalog in catalogs),
+        is_indexed=all(catalog.is_indexed for catalog in catalogs),
         companions=[file for catalog in catalogs for file in catalog.companions],
         unopened=[file for catalog in catalogs for file in catalog.unopened],
     )

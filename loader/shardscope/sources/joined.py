@@ -135,16 +135,14 @@ class JoinedSource(Source):
         return self._lead.describe(number)
 
     def _first_sample(self, number: int) -> int:
-        """A microshard's, in its shard."""
+        """The index, in its shard, of a microshard's first sample."""
         earliest = self.indexed.numbers_in(self.indexed.shard_number(number)).start
         return int(self.indexed.table["samples"][earliest:number].sum())
 
     def _covering(self, part: Source, number: int) -> tuple[range, int]:
         """The part's microshards that hold this one's samples, and how many others come first in them."""
-        numbers, first = (
-            part.indexed.numbers_in(self.indexed.shard_number(number)),
-            self._first_sample(number),
-        )
+        numbers = part.indexed.numbers_in(self.indexed.shard_number(number))
+        first = self._first_sample(number)
         last = first + self.indexed.microshard(number).samples - 1
         ends = np.cumsum(part.indexed.table["samples"][numbers.start : numbers.stop])
         low, high = np.searchsorted(ends, [first, last], "right").tolist()
@@ -205,7 +203,7 @@ class JoinedSource(Source):
         return public_url(self._parts[name].files[shard].url)
 
     def _share(self, settings: ReadAhead) -> ReadAhead:
-        """One part's."""
+        """The read-ahead that each part gets."""
         budget, size = (
             max(each // len(self._parts), 1) for each in (settings.budget_bytes, settings.range_bytes)
         )
@@ -213,7 +211,7 @@ class JoinedSource(Source):
 
 
 def _shard_bytes(source: Source) -> float:
-    """The mean. A shard that was named and not listed has no size yet."""
+    """The mean size of its shards. One that was named and not listed has no size yet."""
     return max(statistics.fmean([file.size for file in source.files if file.size is not None] or [0]), 1)
 
 

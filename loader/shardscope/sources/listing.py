@@ -73,7 +73,8 @@ def select(client: Client, locations: list[str]) -> list[Selection]:
         if found is None:
             empty.append(public_url(location))
             continue
-        if location in found.named and not _has_ending(location, ".bin"):  # next may come a Megatron prefix
+        # Beside a .bin, a name without a suffix may be a Megatron prefix rather than a file.
+        if location in found.named and not _has_ending(location, ".bin"):
             folders_of_files.add(found.root)
         selections.append(found)
     if not selections:

@@ -63,10 +63,8 @@ def record_at(source: Source, position: int) -> Any:
 
 
 def record_named(source: Source, key: str, shard: str | None = None) -> Any:
-    format, shards = (
-        source.format,
-        range(len(source.files)) if shard is None else [_shard_number(source, shard)],
-    )
+    format = source.format
+    shards = range(len(source.files)) if shard is None else [_shard_number(source, shard)]
     if isinstance(format, NumberedFormat):
         if (index := format.number_named(key)) is None:
             raise NoSuchSampleError(
@@ -109,10 +107,9 @@ def _scanned_records(source: Source, shards: Iterable[int]) -> Records:
 
 def first_records(source: Source, count: int) -> list[Any]:
     """For a look at the data. The start of a large compressed shard is read without checking its hash."""
-    records = records_of(source, range(len(source.files)))
-    if source.manifest and isinstance(source.format, ScannedFormat) and source.indexed.microshard(0).plain:
-        records = _scanned_records(source, range(len(source.files)))
-    with contextlib.closing(records):
+    manifest, is_scanned = source.manifest, isinstance(source.format, ScannedFormat)
+    read = _scanned_records if manifest and is_scanned and manifest.microshard(0).plain else records_of
+    with contextlib.closing(read(source, range(len(source.files)))) as records:
         return list(itertools.islice(records, count))
 
 

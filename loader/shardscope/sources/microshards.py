@@ -64,7 +64,7 @@ def microshard_reader(
         if shard.blocks:
             return _Streamed(source, number, shard.blocks, first, budget, park if crowded else None)
         if park:
-            return _Waiting(source, number, park)
+            return _Spooled(source, number, park)
     return MicroshardReader(source, number)
 
 
@@ -119,7 +119,7 @@ class _Streamed(_InBlocks):
         self._blocks = [Extent(file, *span) for span in ranges.aligned(self._start, shard.size, blocks.size)]
 
     def task(self) -> Task[Any]:
-        # Counted in full, so that of the shards to come only a few are begun.
+        # The first block is charged as the whole stream, so that read-ahead opens only a few shards.
         return dataclasses.replace(self._verified(self._blocks[0]), size=2 * self._budget, repeatable=False)
 
     def records(self, fetched: Any) -> Generator[list[Any], None, None]:
@@ -154,7 +154,7 @@ class _Streamed(_InBlocks):
         return self._park(task) if self._park else task
 
 
-class _Waiting(_InBlocks):
+class _Spooled(_InBlocks):
     def __init__(self, source: Source, number: int, park: Park) -> None:
         super().__init__(source, number)
         self._park = park
@@ -166,7 +166,7 @@ class _Waiting(_InBlocks):
     def _checked(self, within: Cancellation) -> Pieces:
         source = self.source
         extents, check, footer = source.extents(self.number), source.check(self.number), None
-        if source.format.is_footer(source.locate(self.number)[1]):
+        if source.format.footer_check(source.locate(self.number)[1]):
             footer = extents.pop(), source.footer(self.number, within)
         blocks = [
             Extent(file, *span)

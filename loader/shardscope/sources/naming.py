@@ -52,7 +52,7 @@ def once_each(files: Iterable[ObjectInfo]) -> list[ObjectInfo]:
     """Each object in the place, and with the spelling, of its first mention."""
     key, unique = same_object_key(), dict[str, ObjectInfo]()
     for file in files:
-        # Dataset ids hash the sizes, so which mention gives them is part of a state's format.
+        # A later mention of the same URL supplies the size. Dataset ids hash that, so keep this rule.
         if unique.setdefault(same := key(file.url), file).url == file.url:
             unique[same] = file
     return list(unique.values())

@@ -44,15 +44,15 @@ def parse(manifest: bytes | bytearray, url: str) -> Lines:
             lines = {json.loads(name): line for name, line in (each.split(b"\t") for each in file)}
         if len(lines) != head["notes"]:
             raise ValueError("it was cut or edited")
-        if not all(map(_is_plain, lines)):
+        if not all(isinstance(name, str) and _is_inside(name) for name in lines):
             raise ValueError("a name leads outside the dataset's folder")
     except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error) as error:
         raise damaged_manifest(url, error) from None
     return lines
 
 
-def _is_plain(name: str) -> bool:
-    return ".." not in str.split(name, "/") and name[:1] != "/"
+def _is_inside(name: str) -> bool:
+    return ".." not in name.split("/") and name[:1] != "/"
 
 
 class Notes:
@@ -67,7 +67,7 @@ class Notes:
         if topic not in topics:
             topics[topic] = find_out()
             self._fresh.add(name)
-            if self.is_kept and file.version is not None and _is_plain(name):
+            if self.is_kept and file.version is not None and _is_inside(name):
                 line = json.dumps([file.size, file.version, topics], separators=(",", ":"))
                 self._cached[name] = line.encode() + b"\n"
         return cast(T, topics[topic])

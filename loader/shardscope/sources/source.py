@@ -76,12 +76,12 @@ class Source:
         finally:
             client.close_idle()
         self.files, self.manifest, self.added = catalog.files, catalog.manifest, catalog.added
-        self.is_indexed, self.unopened, self._offline = catalog.indexed, catalog.unopened, catalog.offline
+        self.is_indexed, self.unopened, self._offline = catalog.is_indexed, catalog.unopened, catalog.offline
         self._companions = {public_url(file.url): file for file in catalog.companions}
         self.format = make_format(catalog.format, options)
         self.client = client if isinstance(self.format, ScannedFormat) else client.accepting("none")
         self.fetcher = Fetcher(self.client, cache)
-        if not self.format.file_a_sample:  # there, train/ may be a class
+        if not self.format.is_loose:  # among loose files, train/ may be a class
             splits.warn_of_several(locations, self.files)
         if cache:
             cache.expect_entries_of(self._largest_entry())
@@ -103,9 +103,7 @@ class Source:
     def connections(self) -> int:
         """How many microshards to fetch at once."""
         count = self.client.read_ahead.connections
-        return (
-            count * _SMALL_READS if self.format.file_a_sample and count == ReadAhead().connections else count
-        )
+        return count * _SMALL_READS if self.format.is_loose and count == ReadAhead().connections else count
 
     @property
     def stored_bytes(self) -> int | None:
@@ -114,7 +112,7 @@ class Source:
 
     def summary(self) -> str:
         """One line, such as "tar, 2 shards, 800 samples, 1.5 GB, indexed"."""
-        facts, has_shards = [self.format.name], not self.format.file_a_sample
+        facts, has_shards = [self.format.name], not self.format.is_loose
         if has_shards:
             facts.append(_counted(len(self.files) + len(self.unopened), "shard"))
         if self.manifest is not None and not self.unopened:
@@ -240,7 +238,7 @@ class Source:
     def footer(self, number: int, within: Cancellation) -> Callable[[], memoryview]:
         """Fetches the shard's footer unless this process has it, and gives a way to read it."""
         (file, shard, _), extent = self.locate(number), self.extents(number)[-1]
-        is_footer, footers = self.format.is_footer(shard), self._footers.get()
+        is_footer, footers = self.format.footer_check(shard), self._footers.get()
         assert is_footer
         check = Check(
             lambda data: is_footer(data[0]),
@@ -273,16 +271,17 @@ class Source:
     def _shares_footer(self, number: int) -> bool:
         shard = self.indexed.shard_number(number)
         return (
-            bool(self.format.is_footer(self.indexed.shards[shard]))
+            bool(self.format.footer_check(self.indexed.shards[shard]))
             and len(self.indexed.numbers_in(shard)) > 1
         )
 
     def _fetch(self, number: int, extents: list[Extent], within: Cancellation) -> list[memoryview]:
         key = self.cache_key(number, extents)
-        if self._shares_footer(number) and not self.fetcher.is_cached(key):  # as it is by earlier releases
+        # The first release cached a microshard together with its footer, and such entries must still serve.
+        if self._shares_footer(number) and not self.fetcher.is_cached(key):
             self.footer(number, within)
             extents, key = extents[:-1], key and f"{key}-body"
-        advice = "" if self.format.file_a_sample else INDEX_AGAIN
+        advice = "" if self.format.is_loose else INDEX_AGAIN
         return self.fetcher.fetch(extents, key, self.check(number), within, advice)
 
 

@@ -30,7 +30,7 @@ def several_in(locations: Sequence[str], files: Sequence[ObjectInfo]) -> list[st
     names = [urls.identity(file.url) if "?" in file.url else file.url for file in files]
     everything = [*names, *(public_url(each) + "/" for each in locations)]
     common = urls.common_folder(min(everything), max(everything))
-    # Of the folders that lead to a source, those between the first that differs and its own say nothing.
+    # Ignore the folders between the first one where the sources differ and each source itself.
     passed_through = {
         folder
         for parent in {public_url(each).rstrip("/").rpartition("/")[0] for each in locations}

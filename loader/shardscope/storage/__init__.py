@@ -1,1 +1,1 @@
-"""List, read a range, put: S3, HTTP and local files."""
+"""One attempt to list, read or write, with one file for each store."""

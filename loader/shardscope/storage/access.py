@@ -11,7 +11,7 @@ from shardscope.storage.base import Attempt, TransientError
 
 
 @contextlib.contextmanager
-def keys_on_trial(refresher: Refresher | None, url: str, attempt: Attempt) -> Iterator[Any]:
+def authorized(refresher: Refresher | None, url: str, attempt: Attempt) -> Iterator[Any]:
     """Gives the refresher's keys or token, if any, and tells it whether the store took them."""
     keys = refresher.current(attempt.cancelled) if refresher else None
     try:

@@ -20,7 +20,7 @@ _SUSPECT_SECONDS = 30.0
 
 class _History:
     def __init__(self) -> None:
-        # Each process starts at a turn of its own, or the first connections of all would meet.
+        # Each process starts at a random address, or all would open their first connection to the same one.
         self.turns: defaultdict[str, Iterator[int]] = defaultdict(
             lambda: itertools.count(int(chance() * 1000))
         )

@@ -11,10 +11,10 @@ from shardscope.credentials import Refresher, azure
 from shardscope.credentials.tokens import Token, bearer
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import azure_accounts, failures, rest
-from shardscope.storage.access import keys_on_trial
+from shardscope.storage.access import authorized
 from shardscope.storage.azure_accounts import Blob
 from shardscope.storage.base import Abilities, Attempt, Buffer, ObjectInfo, Response, Store, StoreOptions
-from shardscope.storage.bodies import etag, past_the_end, range_header, read_all, streamed
+from shardscope.storage.bodies import drain, etag, past_the_end, read_all, read_headers, streamed
 from shardscope.storage.transport import Answer, Transport
 
 _API_VERSION = "2021-08-06"
@@ -59,8 +59,7 @@ class AzureStore(Store):
         return self._refresher_of(self._blob(url))
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
-        conditions = {"Range": range_header(start, end), "If-Match": version and f'"{version}"'}
-        answer = self._request("GET", url, attempt, {n: value for n, value in conditions.items() if value})
+        answer = self._request("GET", url, attempt, read_headers(start, end, version))
         if answer.status == 416:
             return past_the_end(answer, attempt, start)
         return streamed(answer, attempt, etag(answer.headers))
@@ -78,16 +77,9 @@ class AzureStore(Store):
         self, prefix: str, token: str | None, attempt: Attempt
     ) -> tuple[list[ObjectInfo], str | None]:
         start = self._blob(prefix).name
-        query = {
-            "restype": "container",
-            "comp": "list",
-            "include": "metadata",
-            "prefix": start,
-            "marker": token,
-        }
-        answer = self._request(
-            "GET", prefix, attempt, listing={n: value for n, value in query.items() if value}
-        )
+        query = {"restype": "container", "comp": "list", "include": "metadata"}
+        query |= {name: value for name, value in (("prefix", start), ("marker", token)) if value}
+        answer = self._request("GET", prefix, attempt, listing=query)
         content, root = read_all(answer, attempt), prefix.removesuffix(start)
         with rest.parsing("an Azure listing"):
             page = ElementTree.fromstring(content)
@@ -127,7 +119,7 @@ class AzureStore(Store):
             raise NotFoundError(f"{url} is a container, not a blob.")
         address = blob.container_url if listing else f"{blob.container_url}/{quote(blob.name)}"
         token: Token | None
-        with keys_on_trial(self._refresher_of(blob), url, attempt) as token:
+        with authorized(self._refresher_of(blob), url, attempt) as token:
             headers = {
                 **headers,
                 "x-ms-version": _API_VERSION,
@@ -145,7 +137,7 @@ class AzureStore(Store):
                 method, f"{address}?{query}".removesuffix("?"), headers, attempt, body
             )
             if answer.status >= 300 and answer.status != 416:
-                raise _failure(url, answer, read_all(answer, attempt, 1 << 16), token)
+                raise _failure(url, answer, drain(answer, attempt), token)
         return answer
 
 

@@ -54,7 +54,7 @@ class SocketBody:
 
 
 def read_all(answer: Any, attempt: Attempt, limit: int = 64 << 20) -> bytes:
-    """A small body, such as an error or a page of a listing."""
+    """A small body, such as a page of a listing."""
     whole, view = bytearray(), memoryview(bytearray(1 << 16))
     with contextlib.closing(SocketBody(answer, attempt)) as body:
         while len(whole) < limit and (count := body.readinto(view)):
@@ -62,11 +62,22 @@ def read_all(answer: Any, attempt: Attempt, limit: int = 64 << 20) -> bytes:
     return bytes(whole)
 
 
+def drain(answer: Any, attempt: Attempt) -> bytes:
+    """Read the body of an error or a redirect, which frees the connection. A long one is cut off."""
+    return read_all(answer, attempt, limit=64 << 10)
+
+
 def range_header(start: int, end: int | None) -> str | None:
     return None if start == 0 and end is None else f"bytes={start}-{'' if end is None else end - 1}"
 
 
-def located(
+def read_headers(start: int, end: int | None, version: str | None = None) -> dict[str, str]:
+    """Those that ask for a range, and for the version with this ETag."""
+    headers = {"Range": range_header(start, end), "If-Match": version and f'"{version}"'}
+    return {name: value for name, value in headers.items() if value}
+
+
+def response_of(
     body: Body, content_range: object, length: object, version: str | None, encoding: object
 ) -> Response:
     """Where a body lies in its object, by its headers. Without Content-Range, it is all of it."""
@@ -81,14 +92,14 @@ def located(
 def streamed(answer: Any, attempt: Attempt, version: str | None) -> Response:
     header = answer.headers.get
     body = SocketBody(answer, attempt)
-    return located(
+    return response_of(
         body, header("Content-Range"), header("Content-Length"), version, header("Content-Encoding")
     )
 
 
 def past_the_end(answer: Any, attempt: Attempt, start: int) -> Response:
     """What a 416 means: the object has no byte at `start`."""
-    read_all(answer, attempt, limit=1 << 16)
+    drain(answer, attempt)
     size = answer.headers.get("Content-Range", "").rpartition("/")[2]
     return Response(EmptyBody(), start, int(size) if size.isdecimal() else start, None)
 

@@ -14,7 +14,7 @@ from typing import Any
 from shardscope.errors import CredentialsError
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, ObjectInfo, Response, TransientError
-from shardscope.storage.bodies import etag, located, range_header
+from shardscope.storage.bodies import etag, range_header, response_of
 from shardscope.storage.s3_names import bucket_and_key
 
 _MIN_READ, _MAX_READ = 16 << 10, 256 << 10
@@ -88,7 +88,9 @@ class CallerClientStore:
         body, length = CallerBody(reply["Body"], attempt), reply.get("ContentLength")
         same_body, self._last_body = reply["Body"] is self._last_body, reply["Body"]
         if "ContentRange" in reply or reply.get("ResponseMetadata", {}).get("HTTPStatusCode") == 200:
-            return located(body, reply.get("ContentRange"), length, etag(reply), reply.get("ContentEncoding"))
+            return response_of(
+                body, reply.get("ContentRange"), length, etag(reply), reply.get("ContentEncoding")
+            )
         # A mock, which doesn't say where its body starts: a new one of full length starts at 0.
         from_the_top = str(length) == str(self._size) and not same_body
         return Response(body, 0 if from_the_top else start, None, etag(reply))

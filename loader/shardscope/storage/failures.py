@@ -45,7 +45,7 @@ _REASONS: tuple[tuple[str, tuple[type[BaseException], ...]], ...] = (
         (OSError, http.client.HTTPException, urllib3.HTTPError, boto.HTTPClientError, boto.ConnectionError),
     ),
 )
-_MISTAKES = (urllib3.LocationValueError, http.client.InvalidURL, boto.BotoCoreError)
+_BAD_URLS = (urllib3.LocationValueError, http.client.InvalidURL)
 
 
 class DeniedError(CredentialsError):
@@ -132,7 +132,7 @@ def translate(error: Exception, url: str) -> Exception:
     if isinstance(cause, boto.NoCredentialsError):
         return CredentialsError(f"The client has no credentials for {public_url(url)}. Give it some.")
     reason = next((reason for reason, kinds in _REASONS if isinstance(cause, kinds)), None)
-    if isinstance(cause, _MISTAKES[:-1]) or (reason is None and isinstance(cause, _MISTAKES)):
+    if isinstance(cause, _BAD_URLS) or (reason is None and isinstance(cause, boto.BotoCoreError)):
         return ConfigurationError(f"Cannot request {public_url(url)}: {said}")
     if reason is None and type(cause).__name__ == "ResponseParserError":
         reason = "truncated"  # a reply cut short; botocore raises it outside its own hierarchy

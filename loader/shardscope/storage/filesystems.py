@@ -80,7 +80,7 @@ class FilesystemStore(Store):
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         info = self.head(url, attempt)
-        return Response(_Pieces(self, info, start, end, attempt), start, info.size, info.version)
+        return Response(_Body(self, info, start, end, attempt), start, info.size, info.version)
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         with self._using(url, attempt) as (mount, path):
@@ -179,7 +179,7 @@ class FilesystemStore(Store):
         return mounts[server]
 
 
-class _Pieces:
+class _Body:
     """A range, fetched a piece at a time."""
 
     def __init__(

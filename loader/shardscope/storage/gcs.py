@@ -13,13 +13,13 @@ from shardscope.credentials.google import GoogleChain
 from shardscope.credentials.tokens import Token, bearer
 from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import failures, rest
-from shardscope.storage.access import keys_on_trial
+from shardscope.storage.access import authorized
 from shardscope.storage.base import Abilities, Attempt, Buffer, ObjectInfo, Response, Store, StoreOptions
-from shardscope.storage.bodies import past_the_end, range_header, read_all, streamed
+from shardscope.storage.bodies import drain, past_the_end, read_all, read_headers, streamed
 from shardscope.storage.transport import Answer, Transport
 
 _BUCKET = re.compile(r"[\w.{},-]+")  # with braces, which are expanded later
-_INTERFACES = {"read": "/download/storage/v1", "write": "/upload/storage/v1", "describe": "/storage/v1"}
+_DOWNLOAD, _UPLOAD, _METADATA = "/download/storage/v1", "/upload/storage/v1", "/storage/v1"
 
 
 class GcsStore(Store):
@@ -51,9 +51,8 @@ class GcsStore(Store):
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         query = {"alt": "media", "generation": version}
-        wanted = range_header(start, end)
         try:
-            answer = self._request("GET", "read", url, query, attempt, {"Range": wanted} if wanted else {})
+            answer = self._request("GET", _DOWNLOAD, url, query, attempt, read_headers(start, end))
         except NotFoundError:
             if version is None:
                 raise
@@ -64,7 +63,7 @@ class GcsStore(Store):
         return streamed(answer, attempt, answer.headers.get("X-Goog-Generation"))
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
-        content = read_all(self._request("GET", "describe", url, {}, attempt), attempt)
+        content = read_all(self._request("GET", _METADATA, url, {}, attempt), attempt)
         with rest.parsing("the description of a GCS object"):
             return _info(url, json.loads(content))
 
@@ -77,7 +76,7 @@ class GcsStore(Store):
             "pageToken": token,
             "fields": "kind,nextPageToken,items(name,size,generation)",
         }
-        content = read_all(self._request("GET", "describe", prefix, query, attempt, of_bucket=True), attempt)
+        content = read_all(self._request("GET", _METADATA, prefix, query, attempt, of_bucket=True), attempt)
         with rest.parsing("a GCS listing"):
             page = json.loads(content)
             if page["kind"] != "storage#objects":
@@ -88,11 +87,11 @@ class GcsStore(Store):
     def put(self, url: str, data: Buffer, attempt: Attempt) -> None:
         query = {"uploadType": "media", "name": _bucket_and_name(url)[1]}
         headers = rest.upload_headers(data)
-        read_all(self._request("POST", "write", url, query, attempt, headers, data, of_bucket=True), attempt)
+        read_all(self._request("POST", _UPLOAD, url, query, attempt, headers, data, of_bucket=True), attempt)
 
     def delete(self, url: str, attempt: Attempt) -> None:
         with contextlib.suppress(NotFoundError):
-            read_all(self._request("DELETE", "describe", url, {}, attempt), attempt)
+            read_all(self._request("DELETE", _METADATA, url, {}, attempt), attempt)
 
     def close_idle(self) -> None:
         self._transport.close_idle()
@@ -100,7 +99,7 @@ class GcsStore(Store):
     def _request(
         self,
         method: str,
-        interface: str,
+        api: str,
         url: str,
         query: Mapping[str, str | None],
         attempt: Attempt,
@@ -111,17 +110,14 @@ class GcsStore(Store):
         bucket, name = _bucket_and_name(url)
         if not (name or of_bucket):
             raise NotFoundError(f"{url} is a bucket, not an object.")
-        path = f"{_INTERFACES[interface]}/b/{quote(bucket)}/o" + (
-            "" if of_bucket else f"/{quote(name, safe='')}"
-        )
-        with keys_on_trial(self.refresher, url, attempt) as token:
-            given = {
-                name: value for name, value in {**query, "userProject": self._payer(token)}.items() if value
-            }
+        path = f"{api}/b/{quote(bucket)}/o" + ("" if of_bucket else f"/{quote(name, safe='')}")
+        with authorized(self.refresher, url, attempt) as token:
+            query = {**query, "userProject": self._payer(token)}
+            given = {parameter: value for parameter, value in query.items() if value}
             address = f"{self._endpoint}{path}?{urlencode(given, quote_via=quote)}".removesuffix("?")
             answer = self._transport.request(method, address, {**headers, **bearer(token)}, attempt, body)
             if answer.status >= 300 and answer.status != 416:
-                raise _failure(url, answer, read_all(answer, attempt, 1 << 16), token is not None)
+                raise _failure(url, answer, drain(answer, attempt), token is not None)
         return answer
 
     def _payer(self, token: Token | None) -> str | None:

@@ -4,15 +4,8 @@ from urllib.parse import urlsplit
 
 from shardscope.errors import ConfigurationError
 from shardscope.storage import failures, logins
-from shardscope.storage.base import (
-    Abilities,
-    Attempt,
-    ObjectInfo,
-    Response,
-    Store,
-    StoreOptions,
-)
-from shardscope.storage.bodies import etag, past_the_end, range_header, read_all, streamed
+from shardscope.storage.base import Abilities, Attempt, ObjectInfo, Response, Store, StoreOptions
+from shardscope.storage.bodies import drain, etag, past_the_end, range_header, streamed
 from shardscope.storage.redirects import Redirects
 from shardscope.storage.transport import Transport
 from shardscope_telemetry.redact import public_url, remember_secret
@@ -56,7 +49,7 @@ class HttpStore(Store):
         if answer.status == 416:
             return past_the_end(answer, attempt, start)
         if answer.status not in (200, 206):
-            read_all(answer, attempt, limit=1 << 16)
+            drain(answer, attempt)
             raise failures.from_status(answer.status, url, answer.headers)
         return streamed(answer, attempt, etag(answer.headers) or answer.headers.get("Last-Modified"))
 

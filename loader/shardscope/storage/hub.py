@@ -18,9 +18,9 @@ from shardscope.credentials.hub import HubToken
 from shardscope.credentials.tokens import bearer
 from shardscope.errors import ConfigurationError, CredentialsError, NotFoundError
 from shardscope.storage import failures, hub_names, redirects, rest
-from shardscope.storage.access import keys_on_trial
+from shardscope.storage.access import authorized
 from shardscope.storage.base import Abilities, Attempt, ObjectInfo, Response, Store, StoreOptions
-from shardscope.storage.bodies import etag, past_the_end, range_header, read_all, streamed
+from shardscope.storage.bodies import drain, etag, past_the_end, read_all, read_headers, streamed
 from shardscope.storage.transport import Answer, Transport
 from shardscope_telemetry.process import pickling_for_child
 
@@ -56,7 +56,7 @@ class HubStore(Store):
             self.refresher = Refresher(settings=options.get("refresh"), provider=HubToken())
         self._transport = Transport()
         self._targets: OrderedDict[str, _Target] = OrderedDict()
-        self._turns = redirects.Turns()
+        self._resolving = redirects.UrlLocks()
 
     @classmethod
     def normalize(cls, url: str) -> str:
@@ -71,17 +71,17 @@ class HubStore(Store):
         return {**vars(self), "_targets": self._targets.copy() if pickling_for_child() else OrderedDict()}
 
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
-        wanted = {"Range": header} if (header := range_header(start, end)) else {}
+        wanted = read_headers(start, end)
         began, target = time.time(), self._target(url, version, attempt)
         answer = self._follow("GET", url, target.address, attempt, wanted)[0]
         if answer.status in (400, 401, 403, 404, 410) and target.resolved_at < began:  # it may have expired
-            read_all(answer, attempt, 1 << 16)
+            drain(answer, attempt)
             target = self._target(url, version, attempt, refused=target)
             answer = self._follow("GET", url, target.address, attempt, wanted)[0]
         if answer.status == 416:
             return past_the_end(answer, attempt, start)
         self._check(url, answer, attempt)
-        # If a resolve led nowhere else, then on a branch the file may have changed since.
+        # A file that the hub serves itself is fetched by branch, so it may have changed since its resolve.
         may_differ = "/resolve/" in target.address and "X-Repo-Commit" in answer.headers
         return streamed(answer, attempt, (may_differ and _version(answer.headers)) or target.version)
 
@@ -106,10 +106,12 @@ class HubStore(Store):
                 raise
             return [], None
         with rest.parsing("a listing of the hub"):
-            files = [each for each in json.loads(content)[:] if each["type"] == "file"]
+            if not isinstance(entries := json.loads(content), list):
+                raise TypeError
             found = [
                 ObjectInfo(f"{place.root}/{each['path']}", rest.size(each["size"]), _listed_version(each))
-                for each in files
+                for each in entries
+                if each["type"] == "file"
             ]
             # Only the query of the link, since a mirror's links may lead to the hub that it copies.
             link = _NEXT_PAGE.search(headers.get("Link", ""))
@@ -141,15 +143,12 @@ class HubStore(Store):
             if attempt.is_retry and time.time() - known.resolved_at > _TRUSTED_SECONDS:
                 return None
             # On a branch, a reader that has no version yet must get the file as it is now.
-            return (
-                known
-                if hub_names.is_commit(place.revision) or (version and version == known.version)
-                else None
-            )
+            is_pinned = hub_names.is_commit(place.revision) or (version and version == known.version)
+            return known if is_pinned else None
 
         if known := usable():
             return known
-        with self._turns.taken(url, attempt):
+        with self._resolving.held(url, attempt):
             target = self._targets[url] = usable() or self._resolve(url, place, attempt)
             if len(self._targets) > _MAX_TARGETS:
                 self._targets.popitem(last=False)
@@ -187,11 +186,11 @@ class HubStore(Store):
         for _ in range(redirects.MAX_REDIRECTS + 1):
             # Only the hub gets the token. A signed URL needs none.
             refresher = self.refresher if redirects.is_same_origin(self._endpoint, address) else None
-            with keys_on_trial(refresher, url, attempt) as token:
+            with authorized(refresher, url, attempt) as token:
                 sent = {**headers, **bearer(token)}
                 answer = self._transport.request(method, redirects.sendable(address), sent, attempt)
                 if answer.status == 401 and "Authorization" in sent:
-                    read_all(answer, attempt, 1 << 16)
+                    drain(answer, attempt)
                     raise failures.KeysRefusedError(
                         f"The hub refused the token for {url} ({_said(answer)}). Make a new one at "
                         f"{self._endpoint}/settings/tokens and {_LOG_IN}; or pass anonymous=True."
@@ -199,14 +198,14 @@ class HubStore(Store):
             location = answer.get_redirect_location()
             if not location or (method == "HEAD" and "X-Linked-Etag" in answer.headers):
                 return answer, address
-            read_all(answer, attempt, 1 << 16)
+            drain(answer, attempt)
             address = redirects.destination(url, address, location)
         raise ConfigurationError(f"{url} has too many redirects. Check HF_ENDPOINT.")
 
     def _check(self, url: str, answer: Answer, attempt: Attempt) -> None:
         if answer.status < 300 or answer.get_redirect_location():
             return
-        read_all(answer, attempt, 1 << 16)
+        drain(answer, attempt)
         place, code, said = hub_names.parse(url), answer.headers.get("X-Error-Code", ""), _said(answer)
         if code == "GatedRepo":
             raise CredentialsError(

@@ -15,7 +15,7 @@ from urllib3.util import parse_url
 from shardscope.errors import ConfigurationError
 from shardscope.storage import logins
 from shardscope.storage.base import Attempt, TransientError
-from shardscope.storage.bodies import read_all
+from shardscope.storage.bodies import drain
 from shardscope.storage.transport import Answer, Transport
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
@@ -26,8 +26,8 @@ _POLL_SECONDS = 0.05
 _PORTS = {"http": 80, "https": 443}
 
 
-class Turns:
-    """Lets the ranges of an object that start together wait for the first to find its target."""
+class UrlLocks:
+    """A lock for each URL, so that of the ranges that start together only one asks where it leads."""
 
     def __init__(self) -> None:
         self._locks: PerProcess[weakref.WeakValueDictionary[str, threading.Semaphore]] = PerProcess(
@@ -35,7 +35,7 @@ class Turns:
         )
 
     @contextlib.contextmanager
-    def taken(self, url: str, attempt: Attempt) -> Iterator[None]:
+    def held(self, url: str, attempt: Attempt) -> Iterator[None]:
         lock = self._locks.get().setdefault(url, threading.Semaphore())
         attempt.waiting = False
         while not lock.acquire(timeout=_POLL_SECONDS):
@@ -55,7 +55,7 @@ class Redirects:
         self._redirecting_hosts: set[str] = set()
         # A hub may sign the Range into its target. These hosts gave one that was later refused.
         self._hosts_to_ask_without_range: set[str] = set()
-        self._turns = Turns()
+        self._resolving = UrlLocks()
 
     def get(self, url: str, wanted: str | None, attempt: Attempt, reuse: bool) -> Answer:
         """The first answer that is no redirect. `wanted` is the Range.
@@ -70,7 +70,7 @@ class Redirects:
         tried = self._targets.get(url)
         if tried and (answer := self._get_target(url, host, tried, wanted, attempt)):
             return answer
-        with self._turns.taken(url, attempt):
+        with self._resolving.held(url, attempt):
             target = self._targets.get(url)
             if target is None or target is tried:
                 return self._resolve(url, host, wanted, attempt)
@@ -84,7 +84,7 @@ class Redirects:
         answer, _ = self._follow(url, target, wanted, wanted, attempt)
         if answer.status < 400 or answer.status >= 500 or answer.status == 429:
             return answer
-        _discard(answer, attempt)
+        drain(answer, attempt)
         self._hosts_to_ask_without_range.add(host)
         return None
 
@@ -102,7 +102,7 @@ class Redirects:
                 self._targets.pop(next(iter(self._targets.copy())), None)
         if target or first_wanted == wanted:
             return answer
-        _discard(answer, attempt)  # no redirect after all, so this is the whole object
+        drain(answer, attempt)  # no redirect after all, so this is the whole object
         return self._follow(url, url, wanted, wanted, attempt)[0]
 
     def _follow(
@@ -115,7 +115,7 @@ class Redirects:
             location = answer.get_redirect_location()
             if not location:
                 return answer, place if redirects else None
-            _discard(answer, attempt)
+            drain(answer, attempt)
             place = destination(url, place, location)
         raise ConfigurationError(
             f"{public_url(url)} has too many redirects. Check the URL, and any login it needs."
@@ -156,7 +156,3 @@ def destination(url: str, place: str, location: str) -> str:
     raise ConfigurationError(
         f"{public_url(url)} redirects to something that is no http(s):// URL. Check the server."
     )
-
-
-def _discard(answer: Answer, attempt: Attempt) -> None:
-    read_all(answer, attempt, limit=1 << 16)

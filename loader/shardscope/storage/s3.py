@@ -20,7 +20,7 @@ from shardscope.credentials import Credentials, Refresher
 from shardscope.credentials.botocore_session import new_session
 from shardscope.errors import ConfigurationError
 from shardscope.storage import failures, logins, s3_names
-from shardscope.storage.access import keys_on_trial
+from shardscope.storage.access import authorized
 from shardscope.storage.base import (
     Abilities,
     Attempt,
@@ -33,7 +33,7 @@ from shardscope.storage.base import (
     StoreOptions,
     TransientError,
 )
-from shardscope.storage.bodies import SocketBody, etag, located, range_header, read_all, streamed
+from shardscope.storage.bodies import SocketBody, etag, read_all, read_headers, response_of, streamed
 from shardscope.storage.caller_client import CallerBody, get_arguments
 from shardscope.storage.s3_names import bucket_and_key
 from shardscope.storage.s3_route import Route
@@ -166,7 +166,7 @@ class S3Store(Store):
     def get(self, url: str, start: int, end: int | None, version: str | None, attempt: Attempt) -> Response:
         try:
             if route := self._routes.get(bucket_and_key(url)[0]):
-                return self._get_by(route, url, range_header(start, end), version, attempt)
+                return self._get_by(route, url, read_headers(start, end, version), attempt)
             reply = self._request("get_object", url, attempt, **get_arguments(url, start, end, version))
         except ClientError as error:
             if failures.status_of(error) == 416:
@@ -174,7 +174,7 @@ class S3Store(Store):
             raise
         # Without a body of ours, a hook such as moto's answered in the store's place.
         body = _call.body or CallerBody(reply["Body"], attempt)
-        return located(
+        return response_of(
             body,
             reply.get("ContentRange"),
             reply.get("ContentLength"),
@@ -239,13 +239,10 @@ class S3Store(Store):
         finally:
             _call.payload = None
 
-    def _get_by(
-        self, route: Route, url: str, wanted: str | None, version: str | None, attempt: Attempt
-    ) -> Response:
+    def _get_by(self, route: Route, url: str, wanted: dict[str, str], attempt: Attempt) -> Response:
         bucket, key = bucket_and_key(url)
-        conditions = {"Range": wanted, "If-Match": version and f'"{version}"'}
-        with keys_on_trial(self.refresher, url, attempt) as keys:
-            address, headers = route.get(key, {n: value for n, value in conditions.items() if value}, keys)
+        with authorized(self.refresher, url, attempt) as keys:
+            address, headers = route.get(key, wanted, keys)
             answer = self._transport.request("GET", address, headers, attempt)
             if answer.status >= 300:
                 reply = {"status_code": answer.status, "headers": answer.headers}
@@ -259,7 +256,7 @@ class S3Store(Store):
     def _request(self, operation: str, url: str, attempt: Attempt, **arguments: Any) -> Any:
         # Keys may name the endpoint, so they come first; and again after, as building can outlast them.
         client = self._client or self._build_client(self._keys(attempt))
-        with keys_on_trial(self.refresher, url, attempt) as keys:
+        with authorized(self.refresher, url, attempt) as keys:
             _call.attempt, _call.keys, _call.streaming = attempt, keys, operation == "get_object"
             _call.body = _call.sent = None
             reply = getattr(client, operation)(**arguments, **self._always)

@@ -23,7 +23,7 @@ _MAX_HOSTS = 64  # with idle connections kept
 _MAX_IDLE_FOR_A_HOST = 128
 
 
-class _Way(NamedTuple):
+class _PoolKey(NamedTuple):
     """How a host is reached. Requests that agree on this share their connections to it."""
 
     tls: bool
@@ -31,7 +31,7 @@ class _Way(NamedTuple):
     ca_bundle: str | None
 
 
-_managers: PerProcess[dict[_Way, urllib3.PoolManager]] = PerProcess(dict)
+_managers: PerProcess[dict[_PoolKey, urllib3.PoolManager]] = PerProcess(dict)
 
 
 class Transport:
@@ -39,7 +39,7 @@ class Transport:
 
     def __init__(self, ca_bundle: str | None = None) -> None:
         self._ca_bundle = ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
-        self._ways: dict[str, _Way] = {}
+        self._pool_keys: dict[str, _PoolKey] = {}
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt, body: Buffer | None = None
@@ -51,12 +51,12 @@ class Transport:
         scheme, _, authority, path = url.split("/", 3)
         host = authority.rpartition("@")[2]
         root = f"{scheme}//{host}/"
-        way = self._ways.get(root) or self._ways.setdefault(root, self._way_to(scheme[:-1], host))
+        key = self._pool_keys.get(root) or self._pool_keys.setdefault(root, self._pool_key(scheme[:-1], host))
         # Added after any signing, since Google's servers rewrite this header before they check signatures.
         accepted = {"Accept-Encoding": "gzip"} if attempt.accepts_gzip else {}
         connections.current.attempt, connections.current.path = attempt, f"/{path}"
         attempt.sending()
-        answer = _manager(way).urlopen(
+        answer = _manager(key).urlopen(
             method,
             root,
             redirect=False,
@@ -72,37 +72,37 @@ class Transport:
 
     def close_idle(self) -> None:
         """Close the idle connections to the hosts that this transport has used."""
-        for root, way in self._ways.copy().items():
-            if manager := _managers.get().get(way):
+        for root, key in self._pool_keys.copy().items():
+            if manager := _managers.get().get(key):
                 with contextlib.suppress(urllib3.exceptions.LocationValueError):  # it was never a host
                     cast(connections.Pool, manager.connection_from_url(root)).close_idle()
 
-    def _way_to(self, scheme: str, host: str) -> _Way:
+    def _pool_key(self, scheme: str, host: str) -> _PoolKey:
         proxy = urllib.request.getproxies().get(scheme)
         if not proxy or urllib.request.proxy_bypass(host):
-            return _Way(scheme == "https", None, self._ca_bundle)
+            return _PoolKey(scheme == "https", None, self._ca_bundle)
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         logins.check(proxy, "The proxy")
-        return _Way(scheme == "https", proxy, self._ca_bundle)
+        return _PoolKey(scheme == "https", proxy, self._ca_bundle)
 
 
-def _manager(way: _Way) -> urllib3.PoolManager:
+def _manager(key: _PoolKey) -> urllib3.PoolManager:
     managers = _managers.get()
-    if found := managers.get(way):
+    if found := managers.get(key):
         return found
     options: dict[str, Any] = {"num_pools": _MAX_HOSTS, "maxsize": _MAX_IDLE_FOR_A_HOST}
     # Certificates are slow to load, and without TLS only a proxy may need them.
-    options |= {"ssl_context": _tls_context(way.ca_bundle)} if way.tls else {"ca_certs": way.ca_bundle}
-    if way.proxy:
-        login = logins.user_and_password(way.proxy)
+    options |= {"ssl_context": _tls_context(key.ca_bundle)} if key.tls else {"ca_certs": key.ca_bundle}
+    if key.proxy:
+        login = logins.user_and_password(key.proxy)
         headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
         manager: urllib3.PoolManager = urllib3.ProxyManager(
-            logins.removed(way.proxy), proxy_headers=headers, **options
+            logins.removed(key.proxy), proxy_headers=headers, **options
         )
     else:
         manager = urllib3.PoolManager(**options)
     manager.pool_classes_by_scheme = {"http": connections.Pool, "https": connections.TLSPool}
-    return managers.setdefault(way, manager)
+    return managers.setdefault(key, manager)
 
 
 @functools.lru_cache(maxsize=8)

@@ -10,7 +10,9 @@ def split(start: int, end: int, sizes: int | Iterable[int]) -> Iterator[Range]:
     """Ranges of one size, or of each of `sizes` in turn. No size is drawn that is not used."""
     steps = itertools.repeat(sizes) if isinstance(sizes, int) else iter(sizes)
     while start < end:
-        yield start, (start := min(start + next(steps), end))
+        stop = min(start + next(steps), end)
+        yield start, stop
+        start = stop
 
 
 def aligned(start: int, end: int, size: int) -> Iterator[Range]:

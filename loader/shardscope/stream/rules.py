@@ -96,9 +96,8 @@ def verdict(watchdog: Watchdog, seen: Sighting, standard: Standard) -> tuple[str
     usual = standard.rate
     latency = median(standard.latencies) if standard.latencies else 0.0
     allowed = watchdog.stall_seconds
-    if (
-        usual and standard.unanswered_siblings < _ENOUGH_SIBLINGS - 1
-    ):  # if more wait too, the whole store is slow
+    is_store_slow = standard.unanswered_siblings >= _ENOUGH_SIBLINGS - 1
+    if usual and not is_store_slow:
         # A reply that stops while the store serves others is surer to be dead than one that is late.
         sure = seen.ticks and standard.quiet_seconds < seen.silence - _SHORTEST_STALL / 3
         shortest = max(_SHORTEST_STALL, 5 * latency) * (1 if sure else 2)

@@ -40,7 +40,7 @@ def cut(
 
 
 def lacks_blocks(entry: Entry) -> bool:
-    """As a large compressed shard does that the first release indexed."""
+    """Whether it is a large compressed shard that the first release indexed, without block hashes."""
     return entry[0].blocks is None and _is_worth_blocks(entry[1])
 
 

@@ -246,8 +246,8 @@ class _Indexing:
         """Wait for as long as the other ranks keep storing entries."""
         parts, changed, pause = -1, time.monotonic(), 0.1
         while (result := ready()) is None:
-            if parts != (parts := len(self._stored_parts())):
-                changed = time.monotonic()
+            if (count := len(self._stored_parts())) != parts:
+                parts, changed = count, time.monotonic()
             if time.monotonic() - changed > 30:
                 events.note_once("warning", "Waiting for the other ranks, which must all be indexing too.")
             if time.monotonic() - changed > _SILENT_RANK_SECONDS:

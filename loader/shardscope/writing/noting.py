@@ -4,8 +4,8 @@ import contextlib
 
 from shardscope.errors import ConfigurationError, CorruptDataError, CredentialsError
 from shardscope.formats.base import Format
-from shardscope.formats.headers import Headers
-from shardscope.plan.manifest import MANIFEST_NAME, Manifest
+from shardscope.formats.headers import HeaderReader
+from shardscope.plan.manifest import MANIFEST_NAME, UNFINISHED, Manifest
 from shardscope.sources import notes
 from shardscope.sources.counting import counted
 from shardscope.sources.detect import detect
@@ -21,9 +21,9 @@ ELSEWHERE = "If the data is read-only, store the manifest elsewhere with --out, 
 
 
 def take_notes(
-    client: Client, format: Format, selection: Selection, out: str | None, stores: bool
+    client: Client, format: Format, selection: Selection, out: str | None, should_store: bool
 ) -> tuple[str | None, Manifest, int]:
-    """Where the manifest is, if anywhere; what a reader with no options sees; and the files looked into."""
+    """Returns where the notes are stored, if anywhere, the manifest that they give, and the files read."""
     url = out or urls.join(selection.root, MANIFEST_NAME)
     stored = client.read_whole(url, absent=ABSENT) if urls.abilities(url).writes else None
     lines = None
@@ -33,15 +33,15 @@ def take_notes(
     known = Notes(selection.root, lines, is_kept=True)
     _, shards, index = detect(client, selection, format.name, known)
     catalog = counted(
-        format.for_indexing(), Headers(client, selection.root, known, selection.beside), shards, index
+        format.for_indexing(), HeaderReader(client, selection.root, known, selection.beside), shards, index
     )
     assert catalog.manifest is not None
     read = sum(map(known.is_fresh, catalog.files))
-    if format.file_a_sample:
+    if format.is_loose:
         return None, catalog.manifest, 0
     data = known.dumps(format.name, selection.files if selection.whole_folder else None)
     try:
-        if stores and data != bytes(stored or b""):
+        if should_store and data != bytes(stored or b""):
             _store(client, url, data, stored)
     except (CredentialsError, ConfigurationError) as error:
         if out:
@@ -61,9 +61,9 @@ def _store(client: Client, url: str, data: bytes, earlier: bytearray | None) -> 
 
 
 def _is_damaged(manifest: bytearray, url: str) -> bool:
-    """Whether it is one of ours that serves no one, rather than that of tars in the same folder."""
+    """Only a damaged manifest may be replaced: a whole or unfinished one belongs to tars in this folder."""
     try:
         Manifest.loads(manifest, url)
     except CorruptDataError:
-        return urls.base_name(url) == MANIFEST_NAME and b'"unfinished"' not in manifest[:1024]
+        return urls.base_name(url) == MANIFEST_NAME and bytes(manifest) != UNFINISHED
     return False

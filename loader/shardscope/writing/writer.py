@@ -138,7 +138,9 @@ class ShardWriter:
 
     def _earlier_shards(self, overwrite: bool) -> set[str]:
         listed = {file.url for file in self._client.list(self.url)}
-        listed = {url for url in listed if not url.lower().endswith(Arrow.suffixes)}  # which give way to tars
+        listed = {
+            url for url in listed if not url.lower().endswith(Arrow.suffixes)
+        }  # beside tars, never read
         shards = {url for url in listed if has_shard_suffix(url) and not is_hidden(self.url, url)}
         if others := [url for url in shards if not _SHARD_NAME.fullmatch(urls.relative(self.url, url))]:
             raise ConfigurationError(
