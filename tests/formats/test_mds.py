@@ -19,9 +19,9 @@ def test_arrays_are_writable():
     assert len(arrays) == 3 and all(array.flags.writeable for array in arrays)
 
 
-def test_large_shards_are_cut_unless_a_hash_covers_them_whole(monkeypatch):
+def test_large_shards_are_cut_unless_a_hash_covers_them_whole(monkeypatch, tmp_path):
     cut_small(monkeypatch)
-    plain, hashed = (shardscope.index(GOLDEN / name) for name in ("mds", "mds-hashed"))
+    plain, hashed = (shardscope.index(GOLDEN / name, out=tmp_path / name) for name in ("mds", "mds-hashed"))
     assert plain.microshards > 2 * plain.shards and hashed.microshards == hashed.shards
     assert read(GOLDEN / "mds") == ROWS
 
