@@ -112,7 +112,8 @@ def _map_finisher(*parts: Finish | None) -> Finish | None:
 def _tensor_finisher(kind: Any) -> Finish:
     """Arrow gives the shape in which the values lie, and the order of the axes that was meant."""
     shape, axes = kind.shape, kind.permutation or range(len(kind.shape))
-    dtype = kind.value_type.to_pandas_dtype() if _is_number(kind.value_type) else object
+    empty = pyarrow().array([], kind.value_type)  # `to_pandas_dtype` needs pandas in older pyarrows
+    dtype = empty.to_numpy(zero_copy_only=False).dtype if _is_number(kind.value_type) else object
 
     def finish(items: Any) -> Any:
         if items is None:
