@@ -1,12 +1,15 @@
 """Where features meet: states across epochs, edits in place, seeds of endless datasets, and copies."""
 
 import copy
+import pickle
 import random
+import shutil
 
 import pytest
 import torch
 
 from shardscope import ConfigurationError, DataLoader, StreamingDataset, TransformError, merge_states, mix
+from shardscope.testing import tar_bytes
 from tests.pipeline.support import flat, loader_of, stored, take, write_numbers
 
 
@@ -104,3 +107,58 @@ def test_a_quota_that_undoes_an_endless_mix_or_fixed_partitions_is_warned_of(fol
     loader = loader_of(blend)
     assert len(list(loader) + list(loader)) == 4
     assert logged("starts an endless dataset anew") == logged("counts one rank's batches") == 1
+
+
+@pytest.mark.parametrize(("workers", "partitions"), [(2, None), (0, 2)])
+def test_one_rank_that_pads_ends_its_epoch_under_torchs_loader(folder, workers, partitions):
+    dataset = StreamingDataset(folder, uneven="pad", partitions=partitions).filter(lambda n: n < 40)
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=workers)
+    assert sorted(take(loader, 100)) == list(range(40))
+
+
+def test_a_repeat_refuses_the_state_of_another_name_rather_than_start_over(folder, tmp_path_factory):
+    take(loader := loader_of(StreamingDataset(folder).repeat()), 2)
+    moved = shutil.copytree(folder, tmp_path_factory.mktemp("elsewhere") / "copy")
+    with pytest.raises(ConfigurationError, match=f"a place in '{folder.name}', and none in 'copy'"):
+        loader_of(StreamingDataset(moved).repeat(), state=stored(loader))
+    renamed = StreamingDataset(moved, name=folder.name).repeat()
+    assert take(loader_of(renamed, state=stored(loader)), 1) == [[6, 7, 8]]
+
+
+def test_a_second_loop_over_an_endless_dataset_is_told_that_it_starts_over(folder, logged):
+    looked_at, looped = (loader_of(StreamingDataset(folder, name=name).repeat()) for name in ("look", "loop"))
+    take(looked_at, 1), take(looked_at, 2)
+    looked_at.load_state_dict(looked_at.state_dict())
+    assert take(looked_at, 1) == [[6, 7, 8]]
+    assert take(looped, 2) == take(looped, 2)
+    assert logged("starts an endless dataset from its beginning") == 1
+
+
+def test_decode_after_a_mix_unpickles_only_the_source_that_allows_it(tmp_path):
+    def source(name, **options):
+        (tmp_path / f"{name}.tar").write_bytes(tar_bytes([{"__key__": name, "pkl": pickle.dumps(7)}]))
+        return StreamingDataset(tmp_path / f"{name}.tar", name=name, **options)
+
+    sources = [source("foreign"), source("trusted", allow_pickle=True)]
+    for order in (sources, sources[::-1]):
+        blend = mix(dict.fromkeys(order, 1))
+        assert [each["pkl"] for each in blend.filter(lambda s: s["__key__"] == "trusted").decode()] == [7]
+        with pytest.raises(ConfigurationError, match=r"'foreign'.*allow_pickle"):
+            list(blend.decode())
+
+
+def test_packing_padded_samples_is_warned_of(folder, logged):
+    for name, mask in (("plain", [1, 1, 1]), ("padded", [1, 0, 0])):
+        sample = {"input_ids": [7, 0, 0], "attention_mask": mask}
+        list(StreamingDataset(folder, name=name).map(lambda _, sample=sample: sample).pack(6))
+    assert logged("Tokenize without padding") == 1
+
+
+def test_a_batch_that_is_dropped_for_one_skipped_sample_is_warned_of(folder, logged):
+    def loader(uneven):
+        options = {"on_error": "skip", "uneven": uneven, "name": f"gap {uneven}"}
+        dataset = StreamingDataset(folder, transform=lambda n: n // (n != 4), **options)
+        return loader_of(dataset, drop_last=True)
+
+    assert [take(loader(uneven), 2)[1] for uneven in ("keep", "drop")] == [[6, 7, 8], [3, 5, 3]]
+    assert logged("dropped its good samples too") == 1

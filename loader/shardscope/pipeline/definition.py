@@ -129,6 +129,11 @@ class Pipeline:
         return self.flat and self.keeps_count and self.indexed and not cut
 
     @property
+    def is_repeat(self) -> bool:
+        """`repeat()` makes an endless mix of one, under that one's name."""
+        return self.until == "forever" and [part.name for part in self.parts] == [self.name]
+
+    @property
     def has_stages(self) -> bool:
         return any(each.stages for each in self.walk())
 

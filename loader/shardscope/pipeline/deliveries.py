@@ -17,6 +17,11 @@ from shardscope.plan.state import PassState
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
 
+_GAP_DROPS_BATCH = (
+    "A skipped sample left a batch short, so drop_last=True dropped its good samples too, and this rank's "
+    'state counts one batch more than the trainer got. Pass uneven="drop", which fills such gaps.'
+)
+
 
 class Assignment(NamedTuple):
     state: PassState  # at the start of the pass
@@ -113,6 +118,8 @@ def deliveries(
             events.add(catalogue.SAMPLES_SKIPPED, len(items), dataset=name, reason="uneven")
             if pipeline.in_blocks:
                 return Delivery(number)
+            if taken.skipped:
+                events.note_once("warning", _GAP_DROPS_BATCH, dataset=name)
             items = []
         size = len(items[0][0]) if collation.whole else 0
         counts = (size, 0, size * taken.repeats) if size else (len(items), taken.skipped, taken.repeats)

@@ -114,8 +114,9 @@ class Pass:
 
     def _why_empty(self) -> str:
         pipeline, layout = self.pipeline, self.state.layout
+        split_by = "partitions" if pipeline.partitions else "workers"
         reasons = {
-            'one partition has none, which ends the epoch for all (use fewer workers, or uneven="pad")': (
+            f'one partition has none, which ends the epoch for all (use fewer {split_by}, or uneven="pad")': (
                 layouts.needs_agreement(pipeline, layout)
             ),
             "its stages keep no sample": not pipeline.keeps_count,

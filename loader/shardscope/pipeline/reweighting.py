@@ -1,6 +1,7 @@
 """Lets an endless mix resume with other weights or sources. Every source goes on where it was."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from shardscope.errors import ConfigurationError
@@ -31,15 +32,12 @@ def sources_of(pipeline: Pipeline) -> dict[str, list[Any]]:
 
 
 def adapted(pipeline: Pipeline, saved: Checkpoint) -> Checkpoint:
+    """The checkpoint, for the present sources and weights."""
     now = sources_of(pipeline)
     if now == saved.sources:
         return saved
     known = dict(saved.states[0].retired) | {name: digest for name, (digest, _) in saved.sources.items()}
-    if changed := [name for name in now if known.get(name, now[name][0]) != now[name][0]]:
-        raise ConfigurationError(
-            f"The source {changed[0]!r} is not what it was when this state was saved: its data, seed, "
-            "shuffle or stages differ. Build it as it was, or give it another name= to read it afresh."
-        )
+    _expect_same_sources(pipeline, known)
     was = {name: float(share) for name, (_, share) in saved.sources.items()}
     before, after = (
         {name: f"{share:.6g}" for name, (_, share) in each.items()} for each in (saved.sources, now)
@@ -66,6 +64,23 @@ def adapted(pipeline: Pipeline, saved: Checkpoint) -> Checkpoint:
         return dataclasses.replace(state, cursors=cursors, retired=retired)
 
     return dataclasses.replace(saved, states=tuple(map(moved, saved.states)), sources=now)
+
+
+def _expect_same_sources(pipeline: Pipeline, known: Mapping[str, str]) -> None:
+    """`known` has the digest of each source that the state has a place for, by name."""
+    afresh = "start without the state" if pipeline.is_repeat else "give it another name= to read it afresh"
+    for part in pipeline.parts:
+        if known.get(part.name, part.digest) != part.digest:
+            raise ConfigurationError(
+                f"The source {part.name!r} is not what it was when this state was saved: its data, seed, "
+                f"shuffle or stages differ. Build it as it was, or {afresh}."
+            )
+    if pipeline.is_repeat and pipeline.name not in known:  # which in a mix would be a new source
+        raise ConfigurationError(
+            f"This state is from another dataset: it has a place in {', '.join(map(repr, known))}, and none "
+            f"in {pipeline.name!r}. If the data has only moved, pass its earlier name as name=. Otherwise "
+            "start without the state."
+        )
 
 
 def _cut_short(pipeline: Pipeline, share: Share, cursor: Any, weights: dict[str, float]) -> Any:

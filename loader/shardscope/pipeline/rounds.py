@@ -18,7 +18,10 @@ from shardscope_telemetry.emit import events
 
 _COUNTING_SECONDS = 2.0  # spent on what an epoch's end drops; the rest is estimated
 _WORTH_A_WARNING = 0.01
-_UNLIKE = "Fewer workers, shuffle=True and a manifest make partitions more alike, and repeat() loses nothing."
+_UNLIKE = (
+    "Fewer partitions (one for each worker, unless partitions= is given), shuffle=True and a manifest make "
+    'them more alike. repeat() and uneven="keep" give every output equally often.'
+)
 _CARRIED = (
     "After a change of layout, each block that was open goes whole to one partition. A smaller block_bytes= "
     'makes partitions more alike, and uneven="pad" or "keep" loses nothing.'
@@ -115,7 +118,7 @@ def warn_of_share(dataset: str, what: str, count: float, total: float, advice: s
     if count > _WORTH_A_WARNING * total:
         events.note(
             "warning",
-            f"To keep the ranks' steps equal, over 1% of this rank's outputs were {what}. {advice}",
+            f"To keep the partitions in step, over 1% of this rank's outputs were {what}. {advice}",
             dataset=dataset,
             outputs=round(count),
             of=round(total),

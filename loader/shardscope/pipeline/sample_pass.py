@@ -59,6 +59,9 @@ class SamplePass:
         )
         given_before = cursors.get(BEYOND, 0)
         starts = {each: cursors.get(str(each)) for each in self._partitions}
+        if layouts.needs_agreement(pipeline, start.layout):
+            # There is one rank, and nothing here would tell a partition that pads when to stop.
+            start = dataclasses.replace(start, layout=dataclasses.replace(start.layout, uneven="keep"))
         assignment = deliveries.Assignment(start, start.rank or 0, starts, seeds, time.time())
         context = deliveries.context_for(pipeline, len(starts) or 1, seeds)
         with deliveries.opened(pipeline, assignment, context) as partitions:

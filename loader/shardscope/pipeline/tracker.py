@@ -27,6 +27,17 @@ def _never() -> bool:
     return False
 
 
+def _warn_of_restart(earlier: Pass) -> None:
+    # A single batch was only a look at the data.
+    if earlier.pipeline.endless and earlier.steps is None and earlier.state.batches > 1:
+        events.note_once(
+            "warning",
+            "A new loop starts an endless dataset from its beginning, so samples repeat. To go on instead, "
+            "keep one iterator, or call loader.load_state_dict(loader.state_dict()) before the loop.",
+            dataset=earlier.pipeline.name,
+        )
+
+
 class Tracker:
     def __init__(self, dataset: Dataset, workers: int, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.workers = dataset, workers
@@ -112,6 +123,8 @@ class Tracker:
             return Pass(self.dataset.pipeline, state, self.dataset.placement()[0])
         if running and running.delivered_all():  # the trainer stopped asking after exactly len(loader)
             self.end(running, self.dataset.epoch_choices)
+        if self.latest:
+            _warn_of_restart(self.latest)
         begun = Pass(self.dataset.pipeline, self._fresh(), self.dataset.placement()[0])
         if not (begun.lease and self.latest):  # an expired lease's empty pass must not hide a receipt
             self.follow(begun)

@@ -1,5 +1,6 @@
 """Stages that look at samples one by one: map, map_batches, decode, filter and flat_map."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,13 +32,17 @@ class Decode(Stage):
     sources: tuple[Source, ...]
 
     def run(self, chunks: Chunks, call: Caller, was_full: Callable[[], bool]) -> Chunks:
-        by_format = {type(source.format): source.format.value_decoder() for source in self.sources}
-        decode, *others = by_format.values()
-        if others:  # a mix of formats, so go by the shard in hand
-            clock = stages.clock()
-            by_url = {public_url(f.url): by_format[type(s.format)] for s in self.sources for f in s.files}
-            return (call.each(lambda sample: by_url[clock.url](sample), chunk) for chunk in chunks)
-        return (call.each(decode, chunk) for chunk in chunks)
+        # Each source has its own format and options, such as whether it may be unpickled.
+        decoders, clock = [source.format.value_decoder() for source in self.sources], stages.clock()
+        if len(decoders) == 1:
+            return (call.each(decoders[0], chunk) for chunk in chunks)
+        source_of = self._source_numbers
+        return (call.each(lambda sample: decoders[source_of[clock.url]](sample), chunk) for chunk in chunks)
+
+    @functools.cached_property
+    def _source_numbers(self) -> dict[str, int]:
+        """By the URL of each shard."""
+        return {public_url(file.url): at for at, source in enumerate(self.sources) for file in source.files}
 
 
 @dataclass(frozen=True)

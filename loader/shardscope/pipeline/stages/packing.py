@@ -1,5 +1,6 @@
 """Packs documents into sequences of one length, with what a model needs to keep them apart."""
 
+import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline.calls import Caller, Skipped
-from shardscope.pipeline.context import SampleId, joined
+from shardscope.pipeline.context import Item, SampleId, joined
 from shardscope.pipeline.stages.base import Chunks, Stage
 from shardscope.plan import bins, stable
 from shardscope_telemetry import catalogue
@@ -83,7 +84,9 @@ class Pack(Stage):
         cut = context.tally(catalogue.DOCUMENTS_CUT, **labels)
         waiting: list[_Document] = []
         tokens = count = 0
-        for chunk in itertools.chain(chunks, [None]):
+        for number, chunk in enumerate(itertools.chain(chunks, [None])):  # None flushes at the block's end
+            if chunk and not number and "attention_mask" not in self.keep:
+                _warn_of_padding(chunk, call.dataset)
             for value, id in call.each(self._columns, chunk) if chunk else ():
                 if value.__class__ is Skipped:
                     yield [(value, id)]
@@ -150,6 +153,18 @@ class Pack(Stage):
         return packed | {
             name: padded(list(c), fill) for (name, fill), c in zip(self.keep.items(), kept, strict=True)
         }
+
+
+def _warn_of_padding(chunk: list[Item], dataset: str) -> None:
+    masks = (sample.get("attention_mask") for sample, _ in chunk if isinstance(sample, Mapping))
+    with contextlib.suppress(TypeError, ValueError):  # a mask of another form is dropped like any field
+        if any(mask is not None and 0 in mask for mask in masks):
+            events.note_once(
+                "warning",
+                "The samples given to pack() have zeros in their attention_mask, so their padding would be "
+                "packed and trained on as text. Tokenize without padding.",
+                dataset=dataset,
+            )
 
 
 def _array(values: Any, name: str, whole: bool) -> NDArray[Any]:
