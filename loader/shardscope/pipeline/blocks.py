@@ -7,8 +7,8 @@ the block starts and how many of its outputs were delivered: a resume replays it
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from shardscope.pipeline.context import Item
 from shardscope.pipeline.cursors import BlockCursor
+from shardscope.pipeline.items import Item
 from shardscope.pipeline.stages.base import Chunks
 from shardscope.plan.state_format import expect, in_range
 from shardscope_telemetry.emit import events
@@ -32,16 +32,16 @@ class Stream(Protocol):
 
 class Inputs(Stream, Protocol):
     @property
-    def place(self) -> int:
-        """A number that tells this cursor from the others."""
+    def seed_position(self) -> int:
+        """The cursor as one number, from which random draws are seeded."""
 
 
 class Cut(NamedTuple):
     size: int  # inputs in a block
-    run: int  # that are taken at a time
+    run: int  # inputs that are taken at a time
 
 
-# From a block's chunks, a number that names it, and whether it turns out to be full, to its outputs.
+# Makes a block's outputs from its inputs, its `seed_position`, and `was_full` (see `Stage.run`).
 Process = Callable[[Chunks, int, Callable[[], bool]], Chunks]
 
 
@@ -77,7 +77,7 @@ class Blocks:
             taken += items
             start, delivered, _, size, run = self.cursor
             self.cursor = BlockCursor(start, delivered + len(items), min(self._drawn, size), size, run)
-            if not (size or self._ready):
+            if not (size or self._ready):  # inputs that are not cut need no replay
                 self.cursor, self._outputs = BlockCursor(self._inputs.cursor), None
         return taken
 
@@ -109,8 +109,8 @@ class Blocks:
         if cut:
             self.cursor = self.cursor._replace(size=cut.size, run=cut.run)
         self._drawn = 0
-        place = self._inputs.place if cut else 0
-        return self._process(self._chunks(cut or Cut(wanted, wanted)), place, self._was_full)
+        seed_position = self._inputs.seed_position if cut else 0
+        return self._process(self._chunks(cut or Cut(wanted, wanted)), seed_position, self._was_full)
 
     def _was_full(self) -> bool:
         usual = self._cut()

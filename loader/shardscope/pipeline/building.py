@@ -1,10 +1,11 @@
 """From the user's arguments to a dataset: of one source, a mix, or another dataset with one more stage."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardscope import checks
@@ -20,7 +21,9 @@ from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.redact import printable
 
 
-def extent(batches_per_epoch: int | None, block_bytes: int | str, partitions: int | None) -> dict[str, Any]:
+def pipeline_settings(
+    batches_per_epoch: int | None, block_bytes: int | str, partitions: int | None
+) -> dict[str, Any]:
     """The checked arguments that a dataset and a mix both pass on to their `Pipeline`."""
     counts = {"batches_per_epoch": batches_per_epoch, "partitions": partitions}
     checked = {
@@ -45,9 +48,8 @@ def stage_name(function: object, name: str | None, kind: str, dataset: Dataset) 
         if each.name == dataset.pipeline.name
         for stage in each.stages
     }
-    return printable(
-        next(each for n in range(1, len(taken) + 2) if (each := own + f" {n}" * (n > 1)) not in taken)
-    )
+    candidates = itertools.chain([own], (f"{own} {number}" for number in itertools.count(2)))
+    return printable(next(each for each in candidates if each not in taken))
 
 
 def with_stage(dataset: Dataset, stage: Stage) -> Dataset:
@@ -88,13 +90,10 @@ def mixed(
     """`given` holds `partitions`, and the settings that are otherwise taken from the datasets."""
     checks.one_of("until", until, ("first", "all", "forever"))
 
-    def agreed(setting: str, of: Callable[[Dataset], Any]) -> Any:
-        values = {getattr(of(each), setting) for each in weighted} - {None}
-        if given.get(setting) is None and len(values) > 1:
-            raise ConfigurationError(
-                f"The datasets of a mix disagree on {setting}: {sorted(values)}. Make them agree."
-            )
-        return next(iter(values), None) if given.get(setting) is None else given[setting]
+    def setting(name: str, holders: Iterable[object]) -> Any:
+        if given.get(name) is not None:
+            return given[name]
+        return agreed("The datasets of a mix", name, (getattr(each, name) for each in holders))
 
     pipelines = [each.pipeline for each in weighted]
     weights = tuple(_weight(each.pipeline.name, weight, until) for each, weight in weighted.items())
@@ -106,7 +105,7 @@ def mixed(
         weights=weights,
         seed=checks.whole_number("seed", seed),
         until=until,
-        **extent(agreed("batches_per_epoch", lambda each: each.pipeline), block_bytes, given["partitions"]),
+        **pipeline_settings(setting("batches_per_epoch", pipelines), block_bytes, given["partitions"]),
     )
     if (
         until != "forever"
@@ -122,10 +121,16 @@ def mixed(
         if any(each.manifest is not None for each in sources):
             events.note("warning", UNUSED_MANIFESTS, dataset=pipeline.name)
     loaders.get().parts[pipeline.name].update(each.name for each in pipelines)
-    fields = dataclasses.fields(Splitting)
-    return Dataset(
-        pipeline, Splitting(*(agreed(field.name, lambda each: each.splitting) for field in fields))
-    )
+    splittings = [each.splitting for each in weighted]
+    return Dataset(pipeline, Splitting(*(setting(f.name, splittings) for f in dataclasses.fields(Splitting))))
+
+
+def agreed(who: str, setting: str, values: Iterable[Any], default: Any = None) -> Any:
+    """The one value that several datasets give for a setting, besides its default."""
+    given = set(values) - {default}
+    if len(given) > 1:
+        raise ConfigurationError(f"{who} disagree on {setting}: {sorted(given)}. Make them agree.")
+    return given.pop() if given else default
 
 
 def _weight(name: str, weight: object, until: str) -> float:

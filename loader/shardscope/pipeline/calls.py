@@ -1,12 +1,14 @@
 """Calls a function on samples, and deals with its failures."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from shardscope.errors import ConfigurationError, ShardscopeError, TransformError
 from shardscope.pipeline import seeding
-from shardscope.pipeline.context import Context, Item, SampleId
+from shardscope.pipeline.context import Context
+from shardscope.pipeline.items import Item, SampleId, described
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM
@@ -28,10 +30,6 @@ class Skipped:
         events.note("warning", "Skipped a sample.", dataset=dataset, reason=self.reason, cause=self.message)
 
 
-def described(id: SampleId) -> str:
-    return f"{id[0]!r} of {id[1]}"
-
-
 @dataclass
 class Caller:
     context: Context
@@ -39,7 +37,7 @@ class Caller:
     what: str  # as in "Sample 'a' of URL failed in the transform"
     skips: Callable[[SampleId], bool]
     error: type[ShardscopeError] = TransformError
-    scope: int | None = None  # of its seeds; None if whoever calls it has seeded already
+    scope: int | None = None  # what its random draws are seeded from; None if they have been seeded already
     failures: int = 0
     _calls: int = 0
 
@@ -104,9 +102,9 @@ class Caller:
             raise cause  # a missing extra, say: skipping would only hide it
         message = f"Sample {described(id)} {self.what}: {type(cause).__name__}: {cause}"
         if isinstance(cause, KeyError) and isinstance(value, dict):
-            message += f". It has {list(value)}" + "; do its other members lie apart in the tar?" * (
-                "__key__" in value
-            )
+            message += f". It has {list(value)}"
+            if "__key__" in value:
+                message += "; do its other members lie apart in the tar?"
         error = self.error(message)
         error.__cause__ = cause
         return self.refused(id, error)
@@ -121,7 +119,5 @@ class Caller:
 
 
 def _ignoring_errors(function: Callable[[Any], Any], argument: Any) -> None:
-    try:
+    with contextlib.suppress(Exception):
         function(argument)
-    except Exception:
-        return

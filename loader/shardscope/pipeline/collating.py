@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardscope.errors import ConfigurationError
-from shardscope.pipeline.calls import Caller, described
-from shardscope.pipeline.context import Item
+from shardscope.pipeline.calls import Caller
+from shardscope.pipeline.items import Item, described
 from shardscope_telemetry.emit import events
 
 Collate = Callable[[Any], Any]

@@ -3,7 +3,7 @@
 PartitionCursor
     LapCursor
         BlockCursor
-            the inputs' cursor: a reader's, or a mix's, which holds a LapCursor for each part
+            the cursor of the block's inputs: a reader's, or a mix's, which holds a LapCursor for each part
 """
 
 from collections.abc import Mapping

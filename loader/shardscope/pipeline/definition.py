@@ -45,7 +45,7 @@ class Input:
     lease: Lease | None = None
     selection: Mapping[int, range | Indices] | None = None  # by microshard: a lease's samples, or a split's
     branches: Branches | None = None
-    splits: tuple[tuple[int, float, float], ...] = ()  # that chose the selection: each with its seed and span
+    splits: tuple[tuple[int, float, float], ...] = ()  # the seed and span of each split by microshard
 
     @functools.cached_property
     def sample_bytes(self) -> int:
@@ -71,8 +71,8 @@ class Share(NamedTuple):
     epoch: int
     layout: Layout
     rank: int
-    worker: int
-    history: tuple[tuple[Layout, int | tuple[int, ...]], ...] = ()
+    worker: int  # the partition's number in its rank
+    history: tuple[tuple[Layout, int | tuple[int, ...]], ...] = ()  # as `EpochPlan` takes it
     sharers: int = 1  # the datasets of a finite mix, which share the memory of one shuffle window
 
 
@@ -125,8 +125,8 @@ class Pipeline:
     @functools.cached_property
     def shares_state(self) -> bool:
         """Whether a count of batches says where every rank stands."""
-        cut = self.partitions is not None and self.batches_per_epoch is not None
-        return self.flat and self.keeps_count and self.indexed and not cut
+        quota_over_partitions = self.partitions is not None and self.batches_per_epoch is not None
+        return self.flat and self.keeps_count and self.indexed and not quota_over_partitions
 
     @property
     def is_repeat(self) -> bool:
@@ -136,6 +136,14 @@ class Pipeline:
     @property
     def has_stages(self) -> bool:
         return any(each.stages for each in self.walk())
+
+    @property
+    def calls_user_code(self) -> bool:
+        return self.has_stages or any(each.transform for each in self.inputs)
+
+    @property
+    def wanted_at_once(self) -> int:
+        return max((stage.wanted_at_once for each in self.walk() for stage in each.stages), default=1)
 
     @property
     def is_part_of_a_split(self) -> bool:
@@ -156,7 +164,8 @@ class Pipeline:
             zip(self.weights, self.parts, strict=True), key=lambda each: (-each[0], each[1].name)
         )
         sizes = [(weight, part.output_bytes) for weight, part in heaviest[:8] if weight]
-        return round(float(f"{sum(w * size for w, size in sizes) / sum(w for w, _ in sizes):.6g}"))
+        mean = sum(weight * size for weight, size in sizes) / sum(weight for weight, _ in sizes)
+        return round(float(f"{mean:.6g}"))  # without float noise, so that 70:30 and 0.7:0.3 cut alike
 
     @property
     def output_bytes(self) -> int:
@@ -215,7 +224,7 @@ class Pipeline:
         """Stages before the first that changes the count move no sample, so they may come and go."""
         return next((at for at, stage in enumerate(self.stages) if not stage.keeps_count), len(self.stages))
 
-    # The rest is of flat pipelines.
+    # The methods below apply only to a flat pipeline.
 
     def seed_of(self, input: int) -> tuple[object, ...]:
         return (self.inputs[input].seed, self.seed, input)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from shardscope.pipeline import layouts
 from shardscope.pipeline.calls import Caller
 from shardscope.pipeline.collating import Collation
-from shardscope.pipeline.context import Context, InHand, Item, SampleId
+from shardscope.pipeline.context import Context
 from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.in_hand import InHand
+from shardscope.pipeline.items import Item, SampleId
 from shardscope.pipeline.memory import Memory
 from shardscope.pipeline.partitions import Partition, Taken, open_partition
 from shardscope.plan.state import PassState

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardscope.errors import ConfigurationError
 from shardscope.formats.tar import Tar
-from shardscope.pipeline import revisions
+from shardscope.pipeline import building, revisions
 from shardscope.pipeline.dataset import Dataset, Splitting
 from shardscope.pipeline.definition import BLOCK_BYTES, Branches, Input, Pipeline
 from shardscope.plan import stable
 from shardscope.sources.joined import JoinedSource
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.redact import printable
+
+_agreed = functools.partial(building.agreed, "The parts of a join")
 
 
 def joined(parts: Mapping[str, Dataset], name: str) -> Dataset:
@@ -42,7 +44,7 @@ def _pipeline(parts: Mapping[str, Pipeline], name: str, commits: Mapping[str, st
         max(each.window_bytes or 0 for each in inputs.values()) or None,
         branches=Branches(commits, functools.partial(_pipeline, parts, name)) if commits else None,
     )
-    extent = {
+    pipeline_settings = {
         setting: _agreed(setting, (getattr(part, setting) for part in parts.values()), default)
         for setting, default in (
             ("batches_per_epoch", None),
@@ -51,7 +53,7 @@ def _pipeline(parts: Mapping[str, Pipeline], name: str, commits: Mapping[str, st
         )
     }
     view_id = stable.digest("join", [parts[key].view_id for key in source.largest_first])[:32]
-    return Pipeline(name, view_id, input, **extent)
+    return Pipeline(name, view_id, input, **pipeline_settings)
 
 
 def _plain_input(key: str, part: Pipeline) -> Input:
@@ -66,16 +68,6 @@ def _plain_input(key: str, part: Pipeline) -> Input:
             f"{part.input.source.format.name}."
         )
     return part.input
-
-
-def _agreed(setting: str, values: Iterable[Any], default: Any = None) -> Any:
-    """The one value that the parts give, besides the default."""
-    given = set(values) - {default}
-    if len(given) > 1:
-        raise ConfigurationError(
-            f"The parts of a join disagree on {setting}: {sorted(given)}. Make them agree."
-        )
-    return given.pop() if given else default
 
 
 def _transformed(transforms: Mapping[str, Callable[[Any], Any]], sample: dict[str, Any]) -> dict[str, Any]:

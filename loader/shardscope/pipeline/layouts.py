@@ -40,7 +40,10 @@ def layout_for(
             'uneven="keep" if uneven steps are fine.'
         )
     shards = min((len(each.source.files) for each in _scanned(pipeline)), default=None)
-    may_idle = chosen == "keep" and not (pipeline.batches_per_epoch or pipeline.parts[1:] or pipeline.endless)
+    # Whether a rank without shards is acceptable: it then simply has no batches.
+    may_idle = chosen == "keep" and not (
+        pipeline.batches_per_epoch or len(pipeline.parts) > 1 or pipeline.endless
+    )
     if shards is not None and shards < (fixed or ranks) and (fixed or not may_idle):
         what = "partition" if fixed else "rank"
         raise ConfigurationError(

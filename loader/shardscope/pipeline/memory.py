@@ -20,9 +20,9 @@ from shardscope.stream.settings import ReadAhead
 from shardscope.stream.tasks import Task
 from shardscope_telemetry.emit import events
 
-_SAMPLED = 3  # of a list, whose size is then taken to be like theirs
+_SAMPLED = 3  # items of a long list that are measured, to estimate the rest
 _LARGE = 64 << 10  # records that are worth measuring one by one
-_HUGE = 4 << 20  # values that leave holes in the heap, which few others can fill
+_HUGE = 4 << 20  # a larger value counts half as much again, for the hole that it leaves in the heap
 _SPILLED = object()  # in a pile, in place of a record that is on disk
 
 

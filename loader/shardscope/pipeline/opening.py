@@ -25,6 +25,8 @@ from shardscope_telemetry.redact import printable, public_url
 
 
 class Finding(NamedTuple):
+    """The arguments of `StreamingDataset` that say where the data is."""
+
     source: listing.Locations
     manifest: ManifestChoice
     cache_dir: urls.Location | None
@@ -34,6 +36,8 @@ class Finding(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """Those that say how it is read."""
+
     shuffle: bool
     seed: int
     shuffle_bytes: int | str
@@ -47,7 +51,7 @@ def open_dataset(
     reading: Reading,
     hashes: tuple[str | None, str | None],  # of the preprocessing and the tokenizer
     splitting: Splitting,
-    extent: Mapping[str, Any],
+    pipeline_settings: Mapping[str, Any],
 ) -> Dataset:
     checks.one_of("shuffle", reading.shuffle, (True, False))
     checks.one_of("on_error", reading.on_error, ("raise", "skip"))
@@ -61,8 +65,8 @@ def open_dataset(
         chosen = (
             splitting.rank,
             splitting.world_size,
-            extent["batches_per_epoch"],
-            extent["partitions"],
+            pipeline_settings["batches_per_epoch"],
+            pipeline_settings["partitions"],
             seed or None,
         )
         if any(each is not None for each in chosen) or splitting.uneven not in (None, "keep"):
@@ -79,7 +83,7 @@ def open_dataset(
     finding = _on_filesystem(finding)
     finding = finding._replace(source=listing.expand(finding.source))
     opened = _opened(finding, reading._replace(seed=seed), window, hashes, {})
-    return Dataset(dataclasses.replace(opened, **extent), splitting)
+    return Dataset(dataclasses.replace(opened, **pipeline_settings), splitting)
 
 
 def _opened(

@@ -8,8 +8,8 @@ import numpy as np
 
 from shardscope.errors import ConfigurationError
 from shardscope.formats.numbered import NumberedFormat
-from shardscope.pipeline.context import SampleId
 from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.items import SampleId, is_combined
 from shardscope.sources import lookup
 from shardscope.sources.source import Source
 from shardscope_telemetry.redact import public_url
@@ -49,12 +49,12 @@ def get(pipeline: Pipeline, where: Any, shard: str | None) -> Any:
 
 
 def _samples_in(id: SampleId) -> Iterator[SampleId]:
-    return itertools.chain.from_iterable(map(_samples_in, id[-1])) if isinstance(id[-1], list) else iter([id])
+    return itertools.chain.from_iterable(map(_samples_in, id[-1])) if is_combined(id) else iter([id])
 
 
 def _origin(pipeline: Pipeline, id: SampleId) -> Origin:
-    parts: tuple[Any, ...] = (*id, None, None)
-    key, url, name, position = parts[:4]
+    key, url, *more = id
+    name, position = more or (None, None)
     source = _source(pipeline, name, url)
     if isinstance(source.format, NumberedFormat):
         return Origin(source.name, url, source.format.number_named(key), None)

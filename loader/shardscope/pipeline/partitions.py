@@ -13,12 +13,13 @@ from shardscope.errors import CorruptDataError
 from shardscope.pipeline import layouts, seeding
 from shardscope.pipeline.blocks import Blocks, Cut, Stream
 from shardscope.pipeline.calls import Skipped
-from shardscope.pipeline.context import Context, Item
+from shardscope.pipeline.context import Context
 from shardscope.pipeline.cursors import BlockCursor, PartitionCursor, partition_cursor
 from shardscope.pipeline.definition import Pipeline, Share
+from shardscope.pipeline.items import Item
 from shardscope.pipeline.readers import IndexedReader, Reader, ScanReader, plan_of, scan_orders
 from shardscope.pipeline.samples import SampleMaker
-from shardscope.pipeline.streams import Laps, Samples, scope_of, wanted_at_once
+from shardscope.pipeline.streams import Laps, Samples, scope_of
 from shardscope.plan.epoch import Segment
 from shardscope.plan.sizing import apportion
 from shardscope.plan.state import OpenBlock, PassState
@@ -27,7 +28,7 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events
 
 _ENDLESS = 1 << 60
-_BATCH_DRAWS = 1  # sets the seeds of batches apart from those of the runs of samples at the same place
+_BATCH_DRAWS = 1  # flips a bit of the scope, so that a batch and a run at one position draw differently
 
 
 class Taken(NamedTuple):
@@ -58,7 +59,7 @@ def open_partition(
     share = layouts.share_of(pipeline, state, rank, partition)
     if pipeline.in_blocks:
         endless = state.layout.uneven == "pad" and layouts.needs_agreement(pipeline, state.layout)
-        carried = carried_by(state, rank, partition)
+        carried = state.carried_by(rank, partition)
         return _InBlocks(
             pipeline, share, cursor, context, endless or bool(pipeline.batches_per_epoch), carried
         )
@@ -67,11 +68,6 @@ def open_partition(
     if cursor is None:
         cursor = layouts.batches_of_partition(pipeline, state, rank, partition) * state.layout.batch_size
     return _Indexed(pipeline, share, cursor, context)
-
-
-def carried_by(state: PassState, rank: int, partition: int) -> tuple[OpenBlock, ...]:
-    """The open blocks go round the ranks first, so that each has about the same to replay."""
-    return state.carried[partition * state.layout.ranks + rank :: state.layout.ranks * state.layout.workers]
 
 
 class _CountKeeping:
@@ -83,7 +79,7 @@ class _CountKeeping:
         self._pipeline, self._context = pipeline, context
         self._maker = SampleMaker(pipeline, context)
         self._scope = scope_of(pipeline, share) if context.seeding else None
-        self._at_once = wanted_at_once(pipeline)
+        self._at_once = pipeline.wanted_at_once
         self._streams = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -135,7 +131,7 @@ class _Indexed(_CountKeeping):
         gaps = count - len(items)
         if gaps:
             self._fill(items, gaps)
-        if self._at_once > 1:
+        if self._at_once > 1:  # again for collate_fn, since only some batches begin a run, which draws too
             self._seed(self.cursor)
         self.cursor += count
         if self.cursor == self._size and self._reports_dropped:
@@ -144,6 +140,7 @@ class _Indexed(_CountKeeping):
         return Taken(items, gaps)
 
     def _fill(self, items: list[Item], gaps: int) -> None:
+        """Puts other samples in place of the skipped ones, as far as equal steps need that."""
         least = 0
         if self._keeps_steps:
             least = len(items) + gaps
@@ -189,7 +186,8 @@ class _Scanned(_CountKeeping):
     def cursor(self) -> Any:
         at = self._stream.cursor
         (position, places), delivered = (at.start, at.delivered) if isinstance(at, BlockCursor) else (at, 0)
-        return position, self._given, places, *(delivered,) * bool(delivered)
+        cursor = position, self._given, places
+        return (*cursor, delivered) if delivered else cursor
 
     def take(self, count: int) -> Taken | None:
         count, items = min(count, self._limit - self._given), list[Item]()
@@ -206,7 +204,7 @@ class _Scanned(_CountKeeping):
         if not items:
             self._maker.fail_if_nearly_all_bad()
             return None
-        if self._at_once > 1:
+        if self._at_once > 1:  # again for collate_fn, since only some batches begin a run, which draws too
             self._seed(self._given)
         self._given += len(items)
         return Taken(items)

@@ -27,8 +27,8 @@ class Reader(Protocol):
     def cursor(self) -> Any: ...
 
     @property
-    def place(self) -> int:
-        """A number that tells this cursor from the others."""
+    def seed_position(self) -> int:
+        """The cursor as one number, from which random draws are seeded."""
 
     @property
     def share_read(self) -> float: ...
@@ -36,7 +36,7 @@ class Reader(Protocol):
     def take(self, count: int) -> tuple[list[int] | None, list[Any]]:
         """Which input each record is of, in a mix, and the records. Fewer than `count` only at the end."""
 
-    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+    def locations(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
         """The microshard of each of an input's next records, and its index there, if those are known."""
 
     def close(self) -> None: ...
@@ -64,11 +64,13 @@ class IndexedReader:
             )
         ]
         each = zip(segment.stretches, segment.consumed(cursor), strict=True)
-        self._places = [itertools.chain.from_iterable(map(_places_in, s.windows(taken))) for s, taken in each]
+        self._locations = [
+            itertools.chain.from_iterable(map(_locations_in, s.windows(taken))) for s, taken in each
+        ]
         self._mix = Mix(self._feeds, segment.blend.source_at, segment.start + self.cursor)
 
     @property
-    def place(self) -> int:
+    def seed_position(self) -> int:
         return self.cursor
 
     @property
@@ -80,15 +82,15 @@ class IndexedReader:
         self.cursor += count
         return (None, self._feeds[0].take(count)) if len(self._feeds) == 1 else self._mix.take(count)
 
-    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
-        return itertools.islice(self._places[input], count)
+    def locations(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+        return itertools.islice(self._locations[input], count)
 
     def close(self) -> None:
         for feed in self._feeds:
             feed.close()
 
 
-def _places_in(window: Window) -> Iterator[tuple[int, int]]:
+def _locations_in(window: Window) -> Iterator[tuple[int, int]]:
     """Worked out from the plan, so that records need not carry them through the shuffle."""
     pieces = window.pieces
     numbers = np.repeat([piece.microshard for piece in pieces], [len(piece.indices) for piece in pieces])
@@ -143,10 +145,10 @@ class ScanReader:
 
     @property
     def cursor(self) -> Any:
-        return self._mix.position, [(feed.label, feed.consumed) for feed in self._feeds]
+        return self._mix.position, [(feed.window_start, feed.consumed) for feed in self._feeds]
 
     @property
-    def place(self) -> int:
+    def seed_position(self) -> int:
         return stable.number(self.cursor)
 
     @property
@@ -156,7 +158,7 @@ class ScanReader:
     @property
     def share_read(self) -> float:
         each = zip(self._pipeline.inputs, self._orders, self._feeds, strict=True)
-        shares = [order.share_read(input.source, feed.label) for input, order, feed in each]
+        shares = [order.share_read(input.source, feed.window_start) for input, order, feed in each]
         return min(shares) if self._pipeline.until == "all" else max(shares)
 
     def take(self, count: int) -> tuple[list[int] | None, list[Any]]:
@@ -167,7 +169,7 @@ class ScanReader:
         self._fresh = False
         return sources, records
 
-    def places(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
+    def locations(self, input: int, count: int) -> Iterable[tuple[int, int] | None]:
         return itertools.repeat(None, count)
 
     def close(self) -> None:

@@ -45,10 +45,10 @@ class Rounds:
         self._size = state.layout.ranks * state.layout.workers
         self._has_carried = bool(state.carried)
         self._pads = state.layout.uneven == "pad"
-        self._ready = [
+        self._ready = [  # the batches that each partition has made
             partition_cursor(state.cursors.get(str(at))).batches for at in range(state.layout.workers)
         ]
-        self._with_news = 0  # rounds in which some partition has more than repeats
+        self._rounds_with_new_data = 0  # in which some partition gives more than repeats
         self._dry: int | None = None  # the first round that some partition cannot fill
         self._agreed = self._voted = -(-dealt // self._size)  # a round that has begun was agreed on
         self._lock = threading.Lock()
@@ -63,7 +63,7 @@ class Rounds:
                 made = delivery.cursor.batches
                 self._ready[delivery.partition] = max(self._ready[delivery.partition], made)
                 if delivery.repeats < delivery.samples:
-                    self._with_news = max(self._with_news, made)
+                    self._rounds_with_new_data = max(self._rounds_with_new_data, made)
             while self._voted < min(self._ready) or self._voted == self._dry:
                 if self._ballot:
                     self._ballot.cast(self._voted, self._own_vote(self._voted))
@@ -89,7 +89,7 @@ class Rounds:
             count_dropped(waiting, deliveries, given, dataset, _CARRIED if self._has_carried else _UNLIKE)
 
     def _own_vote(self, round: int) -> bool:
-        return round < self._with_news if self._pads else self._dry is None or round < self._dry
+        return round < self._rounds_with_new_data if self._pads else self._dry is None or round < self._dry
 
     def _goes_on(self, round: int) -> bool:
         own = self._own_vote(round)

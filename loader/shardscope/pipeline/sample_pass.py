@@ -8,13 +8,15 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline import deliveries, layouts, seeding
+from shardscope.pipeline.block_sizes import run_size
 from shardscope.pipeline.definition import Pipeline
-from shardscope.pipeline.streams import run_size
 from shardscope.plan.state import PassState
 from shardscope_telemetry.emit import events
 
-BEYOND = "beyond"  # samples are made several at once, so the place is a cursor and how many came after it
+# Samples are made several at once, so a state has a cursor and, under this key, the samples given since.
+BEYOND = "beyond"
 _MOST_AT_ONCE = 64
+_QUICK_SECONDS = 0.002
 
 
 class SamplePass:
@@ -51,11 +53,11 @@ class SamplePass:
         pipeline, start, cursors = self._pipeline, self._start, self._cursors
         seeds = pipeline.has_stages or bool(pipeline.partitions)  # otherwise the loader's own seeds hold
         keeping = seeding.generators_kept if seeds and self._alone else contextlib.nullcontext
-        # Cheap samples come many at once, unless the count would decide a draw or what fills a gap.
-        decides = not pipeline.in_blocks and (seeds or any(each.skip for each in pipeline.inputs))
-        grows = not (self._batch_size or decides or pipeline.partitions or pipeline.batches_per_epoch)
+        # Cheap samples are made more and more at once, unless that count would alter draws or stand-ins.
+        count_matters = not pipeline.in_blocks and (seeds or any(each.skip for each in pipeline.inputs))
+        grows = not (self._batch_size or count_matters or pipeline.partitions or pipeline.batches_per_epoch)
         count = self._batch_size or (
-            run_size(pipeline) if decides and seeds and not pipeline.partitions else 1
+            run_size(pipeline) if count_matters and seeds and not pipeline.partitions else 1
         )
         given_before = cursors.get(BEYOND, 0)
         starts = {each: cursors.get(str(each)) for each in self._partitions}
@@ -78,7 +80,7 @@ class SamplePass:
                     partitions.popleft()
                     continue
                 if grows:
-                    quick = time.perf_counter() - began < 0.002
+                    quick = time.perf_counter() - began < _QUICK_SECONDS
                     count = min(2 * count, _MOST_AT_ONCE) if quick else max(count // 2, 1)
                 if pipeline.partitions:
                     self._turn = number

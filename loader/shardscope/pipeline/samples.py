@@ -11,9 +11,10 @@ from shardscope.errors import CorruptDataError
 from shardscope.formats.base import Damaged
 from shardscope.formats.numbered import NumberedFormat
 from shardscope.pipeline.calls import Caller, Skipped
-from shardscope.pipeline.context import Context, Item, SampleId
+from shardscope.pipeline.context import Context
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.indexed_feed import indexed_feed
+from shardscope.pipeline.items import Item, SampleId
 from shardscope.pipeline.memory import Memory
 from shardscope.pipeline.readers import Reader
 from shardscope.pipeline.scan_feed import ScanOrder, scan_feed
@@ -43,12 +44,12 @@ def runners_of(pipeline: Pipeline, context: Context) -> list[StageRunner]:
 class SampleMaker:
     """Makes the items of a flat pipeline: one for each record, and `Skipped` for a bad one.
 
-    With `staged`, the pipeline's own stages are left to the caller.
+    With `without_stages`, the pipeline's own stages are left to the caller.
     """
 
-    def __init__(self, pipeline: Pipeline, context: Context, staged: bool = False) -> None:
-        own = dataclasses.replace(pipeline, stages=()) if staged else pipeline
-        counted = not (staged and pipeline.input and pipeline.stages)
+    def __init__(self, pipeline: Pipeline, context: Context, without_stages: bool = False) -> None:
+        own = dataclasses.replace(pipeline, stages=()) if without_stages else pipeline
+        counted = not (without_stages and pipeline.input and pipeline.stages)  # else after the stages
         subsets = [stage for stage in pipeline.stages if isinstance(stage, Subset)]
         self.may_skip = bool(subsets) or any(each.skip for each in pipeline.inputs)
         self._name = pipeline.name
@@ -86,7 +87,7 @@ class _InputMaker:
         self._input, self._name = pipeline.input, pipeline.name
         self._origin, self._decode = self._input.source.format.origin, self._input.source.format.decoder()
         self._subsets, self._is_one_of_several = subsets, context.several_inputs
-        self._needs_places = bool(self._input.source.manifest) and not isinstance(
+        self._needs_locations = bool(self._input.source.manifest) and not isinstance(
             self._input.source.format, NumberedFormat
         )
         skip = self._input.skip
@@ -99,8 +100,8 @@ class _InputMaker:
 
     def make(self, records: list[Any], reader: Reader, input: int) -> list[Item]:
         more: Iterable[SampleId] | None = None  # what an origin needs, besides the sample's name and shard
-        if self._needs_places:
-            more = zip(itertools.repeat(self._input.source.name), reader.places(input, len(records)))
+        if self._needs_locations:
+            more = zip(itertools.repeat(self._input.source.name), reader.locations(input, len(records)))
         elif self._is_one_of_several:
             more = itertools.repeat((self._input.source.name, None))
         items = self._converted(records, more)

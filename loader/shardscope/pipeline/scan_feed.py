@@ -73,7 +73,7 @@ class ScanOrder(NamedTuple):
 
 
 def scan_feed(source: Source, order: ScanOrder, memory: Memory, cursor: Any = None) -> Feed:
-    """`cursor` is an earlier feed's `[label, consumed]`, perhaps back from JSON."""
+    """`cursor` is an earlier feed's `[window_start, consumed]`, perhaps back from JSON."""
     _warn_of_tiny_shards(source, order.window_bytes)
     start, consumed = (WindowStart(*cursor[0]), cursor[1]) if cursor else (WindowStart(), 0)
     return Feed(_windows(source, order, start, consumed, memory), memory, source.name, start, consumed)
@@ -117,9 +117,9 @@ def _windows(
                 for own, place in zip(shards, start.lanes or itertools.repeat((0,)), strict=False)
             ]
             for number in itertools.count(start.number):
-                label = WindowStart(start.lap, number, tuple(lane.place for lane in lanes))
+                window_start = WindowStart(start.lap, number, tuple(lane.place for lane in lanes))
                 seed = (*order.seed, start.lap, number) if order.window_bytes else None
-                yield OpenWindow(_parts(lanes, order.window_bytes or 1), seed, skip, label)
+                yield OpenWindow(_parts(lanes, order.window_bytes or 1), seed, skip, window_start)
                 skip = 0
                 if all(lane.ended for lane in lanes):
                     break

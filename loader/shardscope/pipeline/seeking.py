@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from shardscope.pipeline import layouts
+from shardscope.pipeline.block_sizes import cut_of
 from shardscope.pipeline.cursors import (
     BlockCursor,
     EndlessMixCursor,
@@ -15,7 +16,7 @@ from shardscope.pipeline.cursors import (
     partition_cursor,
 )
 from shardscope.pipeline.definition import Pipeline, Share
-from shardscope.pipeline.streams import cut_of, endless_blend, share_on_lap
+from shardscope.pipeline.streams import endless_blend, share_on_lap
 from shardscope.plan.state import PassState
 
 

@@ -65,7 +65,7 @@ class SpillFile:
         spilled = Spilled(self, offset := self._extents.take(size), size)
         weakref.finalize(spilled, self._extents.free, offset, size).atexit = False
         with _failure_named():
-            for piece in _joined(pieces):
+            for piece in _coalesced(pieces):
                 while piece:
                     written = os.pwrite(self._file.fileno(), piece, offset)
                     piece, offset = piece[written:], offset + written
@@ -77,7 +77,7 @@ class SpillFile:
         return b"".join([os.pread(self._file.fileno(), high - low, low) for low, high in spans])
 
 
-def _joined(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+def _coalesced(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
     """Small pieces together, for fewer system calls, and large ones as they are, without a copy."""
     small = bytearray()
     for piece in pieces:

@@ -6,9 +6,10 @@ from typing import Any
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline import seeding
-from shardscope.pipeline.blocks import Blocks, Cut, Inputs, Stream
+from shardscope.pipeline.block_sizes import cut_of, run_size
+from shardscope.pipeline.blocks import Blocks, Inputs, Stream
 from shardscope.pipeline.calls import Skipped
-from shardscope.pipeline.context import Context, Item
+from shardscope.pipeline.context import Context
 from shardscope.pipeline.cursors import (
     EndlessMixCursor,
     LapCursor,
@@ -17,6 +18,7 @@ from shardscope.pipeline.cursors import (
     lap_cursor,
 )
 from shardscope.pipeline.definition import Pipeline, Share
+from shardscope.pipeline.items import Item
 from shardscope.pipeline.mixing import Mix
 from shardscope.pipeline.readers import IndexedReader, Reader, ScanReader, blend_of, plan_of
 from shardscope.pipeline.samples import SampleMaker, runners_of
@@ -28,43 +30,19 @@ from shardscope.plan.state_format import in_range
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events
 
-# Random draws are seeded for each run, so these are part of a state's format.
-_RUN_BYTES, _LONGEST_RUN = 256 << 10, 64
-_LAPS_AN_EPOCH = 1 << 24
+_LAPS_AN_EPOCH = 1 << 24  # a further lap is planned as an epoch of its own, numbered this far apart
+_PASSED_AT_ONCE = 64  # outputs that a resume passes over
 _SPARE_EMPTY_LAPS = 8  # a random filter may keep nothing of a tiny dataset now and then
 
 
 def scope_of(pipeline: Pipeline, share: Share) -> int:
-    """What random draws depend on, besides their place in the partition."""
-    # A source goes by its size, which its copies elsewhere share and the other sources of a mix do not.
+    """What random draws are seeded from, besides their position in the partition."""
+    # A source is known by its size: that is the same for a copy elsewhere, and mostly not for other data.
     sources_may_change = pipeline.until == "forever" and pipeline.parts[0].name != pipeline.name
     sources = [(each.seed, each.stored_bytes) for each in (() if sources_may_change else pipeline.inputs)]
     return stable.number(
         "draws", pipeline.seed, sources, share.epoch, len(share.history), share.rank, share.worker
     )
-
-
-def calls_user_code(pipeline: Pipeline) -> bool:
-    return pipeline.has_stages or any(each.transform for each in pipeline.inputs)
-
-
-def run_size(pipeline: Pipeline) -> int:
-    return max(min(_RUN_BYTES // pipeline.input_bytes, _LONGEST_RUN), 1)
-
-
-def wanted_at_once(pipeline: Pipeline) -> int:
-    return max((stage.run_size for each in pipeline.walk() for stage in each.stages), default=1)
-
-
-def cut_of(pipeline: Pipeline) -> Cut | None:
-    """How its inputs are cut into blocks; None if nothing depends on that."""
-    if not (pipeline.stages or (pipeline.flat and calls_user_code(pipeline))):
-        return None
-    # The stages of a flat mix's sources see what is taken at a time, and no more.
-    run = max([run_size(pipeline), *(wanted_at_once(part) for part in pipeline.parts if pipeline.flat)])
-    if pipeline.first_recorded_stage < len(pipeline.stages):
-        return Cut(max(pipeline.block_bytes // pipeline.input_bytes, 1), run)
-    return Cut(max([run, *(stage.run_size for stage in pipeline.stages)]), run)
 
 
 def share_on_lap(share: Share, lap: int) -> Share:
@@ -81,7 +59,7 @@ def share_on_lap(share: Share, lap: int) -> Share:
 
 
 class Samples:
-    """A reader's records as items, with `Skipped` in place of the bad ones."""
+    """A reader's records as items, with `Skipped` in seed_position of the bad ones."""
 
     def __init__(self, reader: Reader, maker: SampleMaker, scope: int | None) -> None:
         self.reader, self._maker, self._scope = reader, maker, scope
@@ -91,8 +69,8 @@ class Samples:
         return self.reader.cursor
 
     @property
-    def place(self) -> int:
-        return self.reader.place
+    def seed_position(self) -> int:
+        return self.reader.seed_position
 
     @property
     def share_read(self) -> float:
@@ -100,7 +78,7 @@ class Samples:
 
     def take(self, count: int) -> list[Item]:
         if self._scope is not None:
-            seeding.seed(self._scope, self.place)
+            seeding.seed(self._scope, self.seed_position)
         return self._maker.take(self.reader, count)
 
     def close(self) -> None:
@@ -112,7 +90,7 @@ def open_stream(
 ) -> Stream:
     at = block_cursor(cursor or (carried and (carried.start, carried.delivered)))
     inputs: Inputs
-    maker = SampleMaker(pipeline, context, staged=True) if pipeline.flat else None
+    maker = SampleMaker(pipeline, context, without_stages=True) if pipeline.flat else None
     if carried:
         rank, worker = divmod(carried.partition, share.history[carried.generation][0].workers)
         scope = scope_of(
@@ -126,19 +104,19 @@ def open_stream(
         )
     else:
         reader = _reader(pipeline, share, at.start, context, carried)
-        inputs = Samples(reader, maker, scope if context.seeding and calls_user_code(pipeline) else None)
+        inputs = Samples(reader, maker, scope if context.seeding and pipeline.calls_user_code else None)
     runners, first = runners_of(pipeline, context), pipeline.first_recorded_stage
     changes_count = first < len(runners)
     given = context.tally(catalogue.SAMPLES, dataset=pipeline.name) if pipeline.input and runners else None
 
-    def process(chunks: Chunks, place: int, was_full: Callable[[], bool]) -> Chunks:
+    def process(chunks: Chunks, seed_position: int, was_full: Callable[[], bool]) -> Chunks:
         if maker and maker.may_skip:
             chunks = ([item for item in chunk if item[0].__class__ is not Skipped] for chunk in chunks)
         for number, runner in enumerate(runners):
             # Counted from the first recorded stage, so that those before it can change and alter no draw.
             if number == first and pipeline.flat:
                 chunks = rechunked(chunks, run_size(pipeline))
-            chunks = runner.run(chunks, stable.number(scope, place, number - first), was_full)
+            chunks = runner.run(chunks, stable.number(scope, seed_position, number - first), was_full)
         for chunk in chunks:
             if given:
                 given.add(len(chunk))
@@ -197,7 +175,7 @@ class Laps:
 
     def take(self, count: int) -> list[Item]:
         while self._to_pass:
-            passed = min(self._to_pass, _LONGEST_RUN)
+            passed = min(self._to_pass, _PASSED_AT_ONCE)
             self._take(passed)
             self._to_pass -= passed
         return self._take(count)
@@ -257,7 +235,7 @@ class _FiniteMix:
         return self._mix.position, [part.cursor for part in self._parts]
 
     @property
-    def place(self) -> int:
+    def seed_position(self) -> int:
         return self._mix.position
 
     @property
@@ -285,7 +263,7 @@ class _EndlessMix:
         own = share._replace(sharers=1)  # a source's order depends on nothing about the others
         self._parts = [Laps(part, own, cursors.get(part.name), context, True) for part in pipeline.parts]
         self._laps = [part.lap for part in self._parts]
-        self._lap_share = 1 / (share.layout.ranks * share.layout.workers)
+        self._lap_share = 1 / (share.layout.ranks * share.layout.workers)  # of the job's lap, in one of ours
         now = endless_blend(pipeline, share, dict(zip(self._names, pipeline.weights, strict=True)))
         until, before = (
             (self._earlier.until, endless_blend(pipeline, share, self._earlier.weights))
@@ -303,7 +281,7 @@ class _EndlessMix:
         return EndlessMixCursor(self._mix.position, dict(self._cursors), self._earlier if applies else None)
 
     @property
-    def place(self) -> int:
+    def seed_position(self) -> int:
         return self._mix.position
 
     def take(self, count: int) -> list[Item]:

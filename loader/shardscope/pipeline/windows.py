@@ -15,28 +15,28 @@ class OpenWindow(NamedTuple):
     parts: Iterator[list[Any]]  # its records, in the order that they are fetched
     seed: tuple[object, ...] | None  # None leaves them in that order
     skip: int  # consumed before a resume
-    label: Any = None  # what the reader needs to find this window again; it starts with the lap
+    window_start: Any = None  # without a manifest, the `WindowStart` at which to find it again
 
 
 class _Step(NamedTuple):
     records: list[Any] | Pile
     order: Sequence[int]  # which of them to give out; a range for a list
-    label: Any
+    window_start: Any
     position: int  # in the window
 
 
 class Feed:
-    """Records on demand. `label` and `consumed` say where it stands, whatever it has read ahead."""
+    """Records on demand. `window_start` and `consumed` say where it stands, whatever it has read ahead."""
 
     def __init__(
         self,
         windows: Generator[OpenWindow, None, None],
         memory: Memory,
         dataset: str,
-        label: Any = None,
+        window_start: Any = None,
         consumed: int = 0,
     ) -> None:
-        self.label, self.consumed = label, consumed
+        self.window_start, self.consumed = window_start, consumed
         self._windows = windows
         self._steps = _steps(windows, memory, dataset)
         self._records: list[Any] | Pile = []
@@ -44,7 +44,7 @@ class Feed:
 
     @property
     def lap(self) -> int:
-        return int(self.label[0]) if self.label else 0
+        return int(self.window_start[0]) if self.window_start else 0
 
     def take(self, count: int) -> list[Any]:
         """Fewer than `count` only at the end."""
@@ -54,7 +54,7 @@ class Feed:
                 self._records = []  # let go of them before waiting for more
                 if (step := next(self._steps, None)) is None:
                     break
-                self._records, self._order, self.label, self.consumed = step
+                self._records, self._order, self.window_start, self.consumed = step
             order, self._order = self._order[:wanted], self._order[wanted:]
             self.consumed += len(order)
             if isinstance(self._records, Pile):
@@ -81,7 +81,7 @@ def _steps(windows: Iterator[OpenWindow], memory: Memory, dataset: str) -> Gener
             giving.close()
             giving, loading = loading, Pile(memory)
             order = stable.permutation(len(giving), *window.seed)
-            label, first, size = window.label, window.skip, len(order) // _STEPS + 1
+            window_start, first, size = window.window_start, window.skip, len(order) // _STEPS + 1
             window = next(windows, None)
             if window and 0 < len(order) < _FEWEST_TO_SHUFFLE:
                 events.note_once(
@@ -91,7 +91,7 @@ def _steps(windows: Iterator[OpenWindow], memory: Memory, dataset: str) -> Gener
                     dataset=dataset,
                 )
             for position in range(first, len(order), size):
-                yield _Step(giving, order[position : position + size].tolist(), label, position)
+                yield _Step(giving, order[position : position + size].tolist(), window_start, position)
                 # The next window grows as this one shrinks: memory stays level, with no pause between.
                 while window and len(loading) < position and (more := next(window.parts, None)) is not None:
                     loading.extend(more)
@@ -106,12 +106,12 @@ def _in_order(window: OpenWindow, memory: Memory) -> Iterator[_Step]:
         order = range(max(window.skip - position, 0), len(part))
         start, position = position + order.start, position + len(part)
         if order and memory.feeds == 1:
-            yield _Step(part, order, window.label, start)
+            yield _Step(part, order, window.window_start, start)
             part.clear()
         elif order:  # a part for each of many sources adds up
             pile = Pile(memory)
             try:
                 pile.extend(part)
-                yield _Step(pile, order, window.label, start)
+                yield _Step(pile, order, window.window_start, start)
             finally:
                 pile.close()

@@ -14,7 +14,7 @@ from shardscope.plan.stable import Indices
 @dataclass(frozen=True)
 class Layout:
     ranks: int
-    workers: int  # at least 1: with none, the main process is the worker
+    workers: int  # a rank's partitions: by default one for each worker, and 1 without workers
     batch_size: int
     uneven: str
     drop_last: bool = False

@@ -146,7 +146,7 @@ class LeasePlanner:
                 "Give that one after= too."
             )
 
-        # A peer that knows of no others still should not read what they read.
+        # Without peers=, each peer gets an order of its own, so that leases overlap only by chance.
         walk = _Walk(
             self._costs(manifest, pool), (view.id, run, None if peers else peer), self.max_microshards
         )
@@ -155,7 +155,7 @@ class LeasePlanner:
             position = walk.window(position, budgets)[1]
         shares, reached = walk.window(position, budgets)
         portions = tuple(pool[at] if pool else portion_of(manifest, at) for at in shares[peer].tolist())
-        # Making up for a loss takes the run no further.
+        # A lease made with only= reads missed data again, so the run's place in the order stays as it was.
         end = reached if pool is None else after.window_end if after else None
         return Lease(
             view.id, manifest.id, run, window, peer, issued, issued + self.duration_seconds, portions, end

@@ -34,7 +34,7 @@ class PassState:
     # With stages: how many inputs each partition of each earlier layout opened, and the blocks left open.
     opened: tuple[tuple[int, ...], ...] = ()
     carried: tuple[OpenBlock, ...] = ()
-    # Of an endless mix: the places of sources that were taken out are kept, and so is who they were.
+    # The digest of each source that was removed from an endless mix, by name. Its cursor is kept too.
     retired: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -51,6 +51,11 @@ class PassState:
         """The partitions, starting with the one whose turn it is."""
         count = self.layout.workers
         return [(self.next_worker + step) % count for step in range(count)]
+
+    def carried_by(self, rank: int, partition: int) -> tuple[OpenBlock, ...]:
+        """The open blocks go round the ranks first, so that each has about the same to replay."""
+        ranks = self.layout.ranks
+        return self.carried[partition * ranks + rank :: ranks * self.layout.workers]
 
     def advance(self, partition: int, cursor: Any) -> "PassState":
         """After one more batch. It runs for every batch, so it avoids `dataclasses.replace`."""

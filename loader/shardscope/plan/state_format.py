@@ -55,6 +55,7 @@ class Checkpoint:
         header = versions.header(KIND, NEWEST if len(self.states) > 1 else self.version)
         # Only JSON's own types, which is also what torch.load accepts by default.
         document = dict(json.loads(json.dumps(header | fields | {n: v for n, v in optional.items() if v})))
+        # Ranks with their own cursors and unequal steps.
         may_be_apart = first.rank is not None and first.layout.ranks > 1 and first.layout.uneven == "keep"
         if document["version"] > 1 or may_be_apart or first.history:
             # By rank, since torch.distributed.checkpoint keeps just one rank's value of a shared key.
@@ -103,7 +104,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             raise ConfigurationError(f"Two of these states are of rank {state.rank}, and they differ.")
     ranks = range(earliest.layout.ranks)
     if missing := [rank for rank in ranks if rank not in by_rank]:
-        some = ", ".join(map(str, missing[:8])) + " and others" * (len(missing) > 8)
+        some = ", ".join(map(str, missing[:8])) + (" and others" if len(missing) > 8 else "")
         raise ConfigurationError(
             f"The job had {len(ranks)} ranks, and there is no state of rank {some}. Pass the state of each."
         )

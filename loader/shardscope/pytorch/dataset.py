@@ -74,7 +74,7 @@ class StreamingDataset(IterableDataset[Any]):
             opening.Reading(shuffle, seed, shuffle_bytes, transform, on_error, lease),
             (preprocessing_hash, tokenizer_hash),
             Splitting(batch_size, uneven, rank, world_size),
-            building.extent(batches_per_epoch, block_bytes, partitions),
+            building.pipeline_settings(batches_per_epoch, block_bytes, partitions),
         )
         commits.compare(self._core)
         for method in ("__getitem__", "get_item"):

@@ -12,7 +12,6 @@ from shardscope.pipeline import in_process
 from shardscope.pipeline.collating import Collation
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
-from shardscope.pipeline.streams import calls_user_code
 from shardscope.plan import stable
 from shardscope.pytorch.placing import Parcel, Placing
 from shardscope.pytorch.settings_in_force import describe
@@ -22,7 +21,7 @@ from shardscope_telemetry.emit import events
 
 
 def seeds_batches(loader: DataLoader[Any], pipeline: Pipeline) -> bool:
-    draws = calls_user_code(pipeline) or loader.collate_fn not in (default_collate, default_convert)
+    draws = pipeline.calls_user_code or loader.collate_fn not in (default_collate, default_convert)
     return draws and not (loader.generator is not None and keeps_users_seeds(pipeline))
 
 

@@ -4,9 +4,8 @@ import signal
 from collections import Counter
 
 from shardscope.errors import ShardscopeError
-from shardscope.pipeline.calls import described
-from shardscope.pipeline.context import SampleId, is_joined
 from shardscope.pipeline.definition import Pipeline
+from shardscope.pipeline.items import SampleId, described, is_combined
 from shardscope.pipeline.stages.mapping import FlatMap
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, monitor
@@ -35,7 +34,8 @@ class Deaths:
         """Raises WorkerDiedError if the worker should not be replaced."""
         name = next((each.name for each in signal.Signals if each == -code), str(-code)) if code < 0 else None
         how = f"was killed by {name}" if name else f"exited with code {code}"
-        how += ", which is what the kernel does when memory runs out" * (name == "SIGKILL")
+        if name == "SIGKILL":
+            how += ", which is what the kernel does when memory runs out"
         self.in_a_row[worker] += 1
         if sample:
             key = sample[:2], among_others
@@ -46,7 +46,7 @@ class Deaths:
                     'or pass on_error="skip".'
                 )
                 self.in_a_row[worker] = 0
-                if self._skips and not among_others and (self._regroups or is_joined(sample)):
+                if self._skips and not among_others and (self._regroups or is_combined(sample)):
                     events.note(
                         "warning",
                         "A sample that kills its worker is skipped whole. If its block had already given "
@@ -55,9 +55,8 @@ class Deaths:
                         sample=described(sample),
                     )
         if self.in_a_row[worker] >= _HOPELESS:
-            where = (
-                f" while it worked on {'the batch from ' * among_others}{described(sample)}" if sample else ""
-            )
+            batch = "the batch from " if among_others else ""
+            where = f" while it worked on {batch}{described(sample)}" if sample else ""
             raise WorkerDiedError(
                 f"DataLoader worker {worker} has died {_HOPELESS} times without giving a batch. The last one "
                 f"{how}{where}. Look above for what it printed; num_workers=0 shows most causes at once."

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardscope.pipeline.context import SharedInHand
 from shardscope.pipeline.deliveries import Assignment, Delivery
+from shardscope.pipeline.in_hand import SharedInHand
 from shardscope.workers import process
 from shardscope.workers.handover import Packed, Room, SharedMemory
 from shardscope_telemetry.emit.monitor import Monitor
@@ -67,7 +67,7 @@ class Worker:
         self.monitor.started(setup.pipeline.name, number, self.pid, lambda: len(self.inbox.items))
 
     def listen(self) -> None:
-        """Apart from starting, so that no further worker is forked with this thread running."""
+        """Call it once all workers have started, so that none is forked while this thread runs."""
         self._thread.start()
 
     def start_pass(self, inbox: Inbox, assignment: Assignment | None) -> None:
@@ -84,7 +84,7 @@ class Worker:
             return self._code
         if self._thread.ident and self._thread is not threading.current_thread():
             self._thread.join(max(deadline - time.monotonic(), 0))
-        if not self.gone:  # not by the process object, which takes a dead fork server for a dead worker
+        if not self.gone:  # by pid, since `Process.kill` does nothing once the fork server has died
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
         self._process.join(max(deadline - time.monotonic(), 0.2))

@@ -2,6 +2,9 @@
 
 The main thread makes batches. A second thread listens to the trainer, so that a stop is heard and a finished
 batch is sent even while the next one is stuck.
+
+Each message of batches costs the worker one *credit*, which it gets back when the trainer takes the first of
+them. That is what bounds prefetching. A message that the listening thread sends early is not *paid* for.
 """
 
 import contextlib
@@ -19,11 +22,11 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from shardscope.pipeline import seeding
-from shardscope.pipeline.calls import described
 from shardscope.pipeline.collating import Collation
-from shardscope.pipeline.context import SharedInHand
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
+from shardscope.pipeline.in_hand import SharedInHand
+from shardscope.pipeline.items import described
 from shardscope.workers import handover, torch_internals
 from shardscope_telemetry.emit.monitor import Monitor
 from shardscope_telemetry.process import PerProcess
@@ -39,7 +42,7 @@ _FOR_THE_TRAINER = (
 )
 # Batches that are quick to make travel several to a message, since a message can cost more than they do.
 _MOST_AT_ONCE, _GROUP_SECONDS = 8, 0.005
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.05  # between the listening thread's looks for batches that wait to be sent
 _STOP_SECONDS = 3.0
 
 
@@ -76,7 +79,8 @@ class Failure(NamedTuple):
     traceback: str
 
 
-EXIT = None  # besides a `Start`, and the serial of a pass from which one more message has been taken
+# The trainer sends a `Start`, a pass's serial to give one credit back, or this.
+EXIT = None
 
 
 class _Exit(BaseException):
@@ -198,7 +202,7 @@ class _Worker:
                 message = pickle.dumps((self._outbox[:count], paid))
                 del self._outbox[:count]
                 self._trainer.send_bytes(message)
-            elif paid:  # it went early, without the credit that was taken for it
+            elif paid:  # the listening thread has sent the batches unpaid, so the credit is unused
                 with self._changed:
                     self._credit += 1
 
@@ -214,6 +218,7 @@ class _Worker:
         with self._changed:
             self._exiting = True
             self._changed.notify()
+        # Interrupt the batch under way. If the main thread is stuck in native code, end without it.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         time.sleep(_STOP_SECONDS)
         os._exit(0)
@@ -243,5 +248,5 @@ def _failure(error: Exception) -> Failure:
 
 
 def keep_freed_batches() -> None:
-    """Once glibc has seen a block this large freed, it keeps a batch's memory for the next."""
+    """Freeing one large block raises glibc's mmap threshold, so that it reuses the memory of batches."""
     bytes(16 << 20)

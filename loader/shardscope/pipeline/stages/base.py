@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from shardscope.errors import ShardscopeError, TransformError
 from shardscope.pipeline.calls import Caller
-from shardscope.pipeline.context import Item
+from shardscope.pipeline.items import Item
 
 Chunks = Iterator[list[Item]]
 
@@ -32,8 +32,7 @@ class Stage:
         return [self.kind]
 
     @property
-    def run_size(self) -> int:
-        """How many items it wants at once."""
+    def wanted_at_once(self) -> int:
         return 1
 
     @property
@@ -43,7 +42,7 @@ class Stage:
 
 
 def rechunked(chunks: Chunks, size: int) -> Chunks:
-    """Lists of just `size` items, but for the last."""
+    """Lists of `size` items; the last may be shorter."""
     waiting: list[Item] = []
     for chunk in chunks:
         waiting += chunk

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardscope.errors import ConfigurationError, CorruptDataError
-from shardscope.pipeline.calls import Caller, Skipped, described
-from shardscope.pipeline.context import Item
+from shardscope.pipeline.calls import Caller, Skipped
+from shardscope.pipeline.items import Item, described
 from shardscope.pipeline.stages.base import Chunks, Stage, rechunked
 from shardscope.sources.source import Source
 from shardscope_telemetry import catalogue
@@ -52,7 +52,7 @@ class MapBatches(Stage):
     size: int
 
     @property
-    def run_size(self) -> int:
+    def wanted_at_once(self) -> int:
         return self.size
 
     def settings(self) -> list[Any]:

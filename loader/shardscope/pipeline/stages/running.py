@@ -5,15 +5,17 @@ from time import perf_counter
 
 from shardscope.errors import CorruptDataError
 from shardscope.pipeline.calls import Caller, Skipped
-from shardscope.pipeline.context import Context, Item, SampleId
+from shardscope.pipeline.context import Context
+from shardscope.pipeline.items import Item, SampleId
 from shardscope.pipeline.stages.base import Chunks, Stage
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
 
-NEARLY_ALL = 0.9
-FIRST_SUSPICION = 100  # skipped samples
+# on_error="skip" gives up when this share of the samples is bad, and at least this many.
+NEARLY_ALL, FIRST_SUSPICION = 0.9, 100
 _SHARDS_TO_BE_SURE = 8
-_SUSPICIOUSLY_MANY = 10_000  # after an endless dataset, such a stage would otherwise wait without a word
+# Inputs without one output. On an endless dataset such a stage would otherwise look like a hang.
+_SUSPICIOUSLY_MANY = 10_000
 
 
 class StageRunner:
@@ -30,7 +32,7 @@ class StageRunner:
         )
         self._entered, self._interrupted = 0.0, ""
         self._seen = self._skipped = 0
-        self._has_given = False
+        self._may_keep_nothing = True
         self._bad_shards: set[str] = set()
         self._enough_shards = min(shards, _SHARDS_TO_BE_SURE)
 
@@ -39,7 +41,9 @@ class StageRunner:
         call = self._caller(None)
         self._enter()
         try:
-            results = [item for chunk in self._stage.run(iter([items]), call, bool) for item in chunk]
+            results = [
+                item for chunk in self._stage.run(iter([items]), call, lambda: False) for item in chunk
+            ]
         finally:
             self._leave()
         self._in.add(len(items))
@@ -62,16 +66,16 @@ class StageRunner:
                 chunk, failures = self._without_skipped(chunk), call.failures
             self._out.add(len(chunk))
             if chunk:
-                self._has_given = True
+                self._may_keep_nothing = False
                 yield chunk
-            elif not self._has_given and self._seen >= _SUSPICIOUSLY_MANY:
+            elif self._may_keep_nothing and self._seen >= _SUSPICIOUSLY_MANY:
                 events.note_once(
                     "warning",
                     f"A stage has kept none of its first {_SUSPICIOUSLY_MANY:,} samples. Check its function.",
                     dataset=self._dataset,
                     stage=self._stage.name,
                 )
-                self._has_given = True
+                self._may_keep_nothing = False
 
     def _drawn(self, chunks: Chunks) -> Chunks:
         """The stage's inputs. The time that they take is not its own."""

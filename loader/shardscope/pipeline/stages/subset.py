@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from shardscope.pipeline.calls import Caller
-from shardscope.pipeline.context import SampleId
+from shardscope.pipeline.items import SampleId
 from shardscope.pipeline.stages.base import Chunks, Stage
 
 
