@@ -13,6 +13,17 @@ def test_by_default_only_warnings_show_and_each_says_where_it_came_from():
     assert not result.stdout
 
 
+def test_the_first_line_takes_nothing_from_the_trainers_random_draws():
+    code = """
+        import random
+        before = random.getstate()
+        events.note("warning", "Odd.", name='a "b" c', fine=True)
+        shardscope.stats()
+        assert random.getstate() == before
+        """
+    assert r'Odd. name="a \"b\" c" fine=true' in job(code).stderr
+
+
 def test_repeats_are_limited_and_the_rest_are_counted():
     lines = job("stream(retries=100)").stderr.splitlines()
     assert len(lines) == 6

@@ -1,5 +1,6 @@
 """Log lines for spans and notes, and the rank's summary. The application's set-up is used, never changed."""
 
+import json
 import logging
 import os
 import sys
@@ -44,9 +45,13 @@ def _threshold() -> int:
     return _logger.level or (logging.INFO if _application_uses_structlog() else _logger.getEffectiveLevel())
 
 
-def _write(level: str, message: str, fields: Mapping[str, Any]) -> None:
-    import structlog  # slow to import, and a quiet job never needs it
+def _logfmt(value: object) -> str:
+    """Not structlog's renderer: importing that draws from `random`, which would alter the trainer's draws."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return json.dumps(text, ensure_ascii=False) if any(each in text for each in ' ="\n') else text
 
+
+def _write(level: str, message: str, fields: Mapping[str, Any]) -> None:
     message = printable(message)
     fields = {
         name: printable(value)
@@ -58,9 +63,9 @@ def _write(level: str, message: str, fields: Mapping[str, Any]) -> None:
         if value not in (None, "") and name != "event"
     }
     if _application_uses_structlog():
-        getattr(structlog.get_logger("shardscope"), level)(message, **fields)
+        getattr(sys.modules["structlog"].get_logger("shardscope"), level)(message, **fields)
         return
-    line = f"{message} {structlog.processors.LogfmtRenderer(bool_as_flag=False)(None, level, fields)}"
+    line = " ".join([message, *(f"{name}={_logfmt(value)}" for name, value in fields.items())])
     if not _logger.hasHandlers():
         sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} shardscope {level}: {line}\n")
     elif _logger.manager.disable < _LEVELS[level]:
