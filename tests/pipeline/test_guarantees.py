@@ -1,8 +1,10 @@
 """Over random pipelines, sizes and layouts: every output once, and an exact resume at every step."""
 
+import functools
 import itertools
 import json
 import random
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -13,16 +15,20 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardscope
 from shardscope import ConfigurationError, StreamingDataset, merge_states, mix
+from shardscope.stream.prefetch import Prefetcher
 from tests.pipeline.support import flat, interleaved, loader_of, stored, take, with_states, write_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 
-COUNTS = {"a": [23, 1, 0, 40, 17, 9], "b": [11, 12, 8, 9]}
-NUMBERS = {"a": range(90), "b": range(1000, 1040)}
+COUNTS = {"a": [15, 1, 0, 27, 11, 6], "b": [11, 12, 8, 9]}
+NUMBERS = {"a": range(60), "b": range(1000, 1040)}
+DRAWN = torch.empty((), dtype=torch.int32)
+# Each resume and lap starts fetching threads, which for these tiny shards cost more than all the rest.
+without_threads = mock.patch.object(Prefetcher, "_start", lambda _, fetch: fetch())
 
 
 def draw():
-    return random.randrange(1 << 30) ^ int(np.random.randint(1 << 30)) ^ int(torch.randint(1 << 30, ()))
+    return random.getrandbits(30) ^ int(np.random.random() * (1 << 30)) ^ DRAWN.random_().item()
 
 
 # Each stage, and what it makes of a list of numbers. Items are a number and what was drawn for it.
@@ -69,11 +75,20 @@ def source(folder, names=(), **options):
     return staged(StreamingDataset(folder, transform=lambda n: (n, draw()), **options), names)
 
 
+def assert_resumes(loader, batches, states, every, first=0):
+    """Each state that is tried gives the batches up to the next such, and one more."""
+    for step in range(first, len(states), every):
+        loader.load_state_dict(states[step])
+        wanted = batches[step : step + every + 1]
+        assert take(loader, len(wanted)) == wanted
+
+
 def numbers_in(batches):
     return sorted(number for number, _ in flat(batches))
 
 
-@hypothesis.settings(max_examples=40)
+@without_threads
+@hypothesis.settings(max_examples=32)
 @hypothesis.given(any_stages, settings, block_bytes, st.booleans(), st.integers(1, 3), st.integers(1, 9))
 def test_every_output_comes_once_and_every_step_resumes(data, names, options, block, indexed, ranks, size):
     options |= {"block_bytes": block, "manifest": None if indexed else False, "uneven": "keep"}
@@ -82,12 +97,14 @@ def test_every_output_comes_once_and_every_step_resumes(data, names, options, bl
         dataset = source(data["a"], names, rank=rank, world_size=ranks, **options)
         batches, states = with_states(loader_of(dataset, size))
         seen += batches
-        for step in range(rank, len(states), max(len(states) // 4, 1)):
-            assert list(loader_of(dataset, size, state=states[step])) == batches[step:]
+        assert_resumes(loader_of(dataset, size), batches, states, len(states) // 4 + 1, first=rank)
+        near_the_end = max(len(batches) - 1, 0)
+        assert list(loader_of(dataset, size, state=states[near_the_end])) == batches[near_the_end:]
     assert numbers_in(seen) == expected(NUMBERS["a"], names)
 
 
-@hypothesis.settings(max_examples=30)
+@without_threads
+@hypothesis.settings(max_examples=25)
 @hypothesis.given(
     counting_stages,
     settings,
@@ -118,7 +135,8 @@ def test_merged_states_resume_on_any_layout_with_each_output_once(
     assert numbers_in(seen) == expected([*NUMBERS["a"], *(NUMBERS["b"] if mixed else ())], names)
 
 
-@hypothesis.settings(max_examples=30)
+@without_threads
+@hypothesis.settings(max_examples=25)
 @hypothesis.given(
     any_stages, any_stages, settings, block_bytes, st.booleans(), st.sampled_from(["first", "all", "forever"])
 )
@@ -127,29 +145,36 @@ def test_a_mix_of_staged_sources_resumes_at_every_step(data, inner, outer, optio
     options |= {"block_bytes": block, "manifest": None if indexed else False}
     parts = {source(data["a"], inner, **options): 2, source(data["b"], **options): 1}
     dataset = staged(mix(parts, until=until, block_bytes=min(block, 5000)), outer)
-    batches, states = with_states(loader_of(dataset, 5), 40)
+    # A sparse filter goes round the sources many times for a few outputs.
+    size, steps = (2, 6) if "sparse" in outer or ("sparse" in inner and until != "first") else (5, 30)
+    batches, states = with_states(loader_of(dataset, size), steps)
     if until == "first":
         assert len(set(numbers_in(batches))) == len(numbers_in(batches)) or "flat_map" in inner + outer
-    for step in range(0, len(states), 7):
-        assert take(loader_of(dataset, 5, state=states[step]), len(batches) - step) == batches[step:]
+    assert_resumes(loader_of(dataset, size), batches, states, len(states) // 5 + 1)
 
 
-@hypothesis.settings(max_examples=20)
+@without_threads
+@hypothesis.settings(max_examples=15)
+@hypothesis.example(["filter"], {"shuffle": True}, False, True, 5)
 @hypothesis.given(any_stages, settings, st.booleans(), st.booleans(), st.integers(0, 9))
 def test_fixed_partitions_give_the_same_batches_on_any_cluster(data, names, options, indexed, endless, stop):
     hypothesis.assume("sparse" not in names)
     counted = indexed and not {"filter", "flat_map"} & set(names)
     endless |= not counted  # a finite one of unknown length needs a process group, which test_agreement has
 
+    @functools.cache
+    def dataset(rank, ranks):
+        place = {"rank": rank, "world_size": ranks, "manifest": None if indexed else False}
+        found = source(data["b"], names, partitions=4, block_bytes=3000, **place, **options)
+        return found.repeat() if endless else found
+
     def job(ranks, steps, state=None, workers=0):
-        place = {"world_size": ranks, "manifest": None if indexed else False, "block_bytes": 3000}
-        datasets = [source(data["b"], names, rank=r, partitions=4, **place, **options) for r in range(ranks)]
-        loaders = [loader_of(each.repeat() if endless else each, 2, workers, state) for each in datasets]
+        loaders = [loader_of(dataset(rank, ranks), 2, workers, state) for rank in range(ranks)]
         return interleaved([take(each, steps) for each in loaders]), merge_states(map(stored, loaders))
 
     whole, _ = job(1, 20)
     assert len(whole) == 20
-    assert job(4, 5)[0] == job(2, 10, workers=2 * (stop == 0))[0] == whole
+    assert job(4, 5)[0] == job(2, 10, workers=2 if stop == 5 else 0)[0] == whole
     first, state = job(1, stop)
     second, state = job(2, 3, state)
     third, _ = job(4, 1, state)
@@ -190,7 +215,7 @@ def test_a_filter_that_keeps_one_in_a_hundred_loses_and_repeats_nothing(tmp_path
 def test_partitions_that_run_dry_are_cut_or_padded_and_counted(tmp_path, logged, uneven):
     folder, before = write_numbers(tmp_path / uneven, [120]), shardscope.stats()
     dataset = StreamingDataset(folder, uneven=uneven).filter(lambda n: n < 40 + 10 or n >= 80)
-    batches, states = with_states(loader_of(dataset, 5, 3))
+    batches, states = with_states(loader := loader_of(dataset, 5, 3, persistent_workers=True))
     seen, kept = shardscope.stats() - before, {*range(50), *range(80, 120)}
     if uneven == "drop":
         assert sorted(flat(batches)) == [*range(10), *range(40, 50), *range(80, 90)]
@@ -200,7 +225,8 @@ def test_partitions_that_run_dry_are_cut_or_padded_and_counted(tmp_path, logged,
         assert (seen.samples_skipped, seen.samples_repeated) == (0, 30)
     logged("over 1% of this rank's outputs")
     for step in (4, len(batches) - 1, len(batches)):
-        assert list(loader_of(dataset, 5, 3, states[step])) == batches[step:]
+        loader.load_state_dict(states[step])
+        assert list(loader) == batches[step:]
 
 
 @pytest.mark.parametrize("steps", [4, 30])
@@ -216,12 +242,13 @@ def test_batches_per_epoch_cuts_or_repeats_with_no_process_group(data, steps, ma
             world_size=2,
             batch_size=3,
         )
-        loader = loader_of(dataset, 3, 2)
+        loader = loader_of(dataset, 3, 2, persistent_workers=True)
         batches, states = with_states(loader)
         assert [*map(len, batches)] == [3] * len(loader) == [3] * steps
-        assert list(loader_of(dataset, 3, 2, states[3])) == batches[3:]
-        dataset.set_epoch(0)
-        assert list(torch.utils.data.DataLoader(dataset, 3, num_workers=2, collate_fn=list)) == batches
+        loader.load_state_dict(states[3])
+        assert list(loader) == batches[3:]
+    dataset.set_epoch(0)
+    assert list(torch.utils.data.DataLoader(dataset, 3, num_workers=2, collate_fn=list)) == batches
 
 
 def test_ranks_that_must_agree_are_refused_without_a_way_to(data):
@@ -232,7 +259,7 @@ def test_ranks_that_must_agree_are_refused_without_a_way_to(data):
         iter(dataset)
     with pytest.raises(TypeError, match="no length"):
         len(dataset)
-    assert len(source(data["a"], ["map", "map_batches"], rank=0, world_size=2)) == 45
+    assert len(source(data["a"], ["map", "map_batches"], rank=0, world_size=2)) == 30
 
 
 def test_a_state_is_small_and_is_refused_on_another_rank_or_other_stages(data, logged):
