@@ -22,6 +22,7 @@ import torch
 from torch import nn
 
 import shardscope
+import shardscope.images  # work.py takes the peers' crops from what this imports
 from benchmarks.harness import data, peers, work
 from benchmarks.harness.model import WORK, Corpus
 from shardscope.testing import FaultStore

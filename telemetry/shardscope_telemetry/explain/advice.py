@@ -137,8 +137,6 @@ def _mend(cause: str, facts: Facts, setup: Setup | None) -> Iterator[str]:
             yield f"a longer Retry.outage_seconds than {setup.outage_seconds:g}, to ride it out"
     elif cause == "credentials":
         yield "look at the issuer of the keys: the log has each failed refresh and its cause"
-        if setup and setup.workers and not setup.persistent and not facts.ending:
-            yield "persistent_workers=True, so that workers keep their keys between epochs"
     elif cause == "slow_object":
         slow = facts.first("slow_object")
         yield f"if {slow.url if slow else 'it'} is slow each time, write it anew or check its storage class"
