@@ -34,6 +34,12 @@ def test_each_file_costs_one_resolve_however_many_ranges_and_epochs(clouds):
     assert clouds.counts().gets > 40 and clouds.counts().rejected == 0
 
 
+def test_keys_for_s3_are_not_passed_over_without_a_word(clouds, caplog):
+    write_shards(clouds, [3], folder=f"{REPO}/data/")
+    assert numbers(f"{REPO}/data", credentials=shardscope.Credentials("key", "secret")) == [0, 1, 2]
+    wait_until(lambda: "credentials= is for S3 only. hf://" in caplog.text)
+
+
 def test_parquet_in_an_iceberg_table_is_refused_after_one_more_listing(clouds):
     for name in ("data/a.parquet", "metadata/v3.metadata.json"):
         clouds.put(f"{REPO}/{name}", (REPOSITORY / "tests/golden/layouts/parquet/0.parquet").read_bytes())

@@ -15,6 +15,7 @@ from shardscope.storage.http import HttpStore
 from shardscope.storage.hub import HubStore
 from shardscope.storage.local import LocalStore
 from shardscope.storage.s3 import S3Store
+from shardscope_telemetry.emit import events
 
 # The first that serves a scheme gets it.
 _STORES: tuple[type[Store], ...] = (
@@ -72,7 +73,18 @@ class Stores:
                     f"{PATH_SCHEME}PATH."
                 )
             store = FilesystemStore
-        return self._built.get(store) or self._built.setdefault(store, _shared(store, self._options))
+        return self._built.get(store) or self._build(store, scheme_of(url))
+
+    def _build(self, store: type[Store], scheme: str) -> Store:
+        built = self._built.setdefault(store, _shared(store, self._options))
+        # No error, since they may be meant for another URL, such as the manifest's.
+        for name in ("credentials", "profile") if built.refresher else ():
+            if self._options.get(name) and name not in store.option_names:
+                events.note_once(
+                    "warning",
+                    f"{name}= is for S3 only. {scheme}:// takes its login from that store's own variables.",
+                )
+        return built
 
     def close_idle(self) -> None:
         for store in list(self._built.values()):
