@@ -72,6 +72,13 @@ def placement() -> Placement:
     return Placement(rank, size, _number("LOCAL_RANK", found.local_rank if found else rank))
 
 
+def store_of(group: Any) -> Any:
+    """A process group's key-value store. torch 2.6 has only a private way to it."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return sys.modules["torch.distributed.distributed_c10d"]._get_process_group_store(group)
+
+
 def ranks_on_host() -> int:
     for variable in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
         if count := _number(variable, 0):

@@ -19,6 +19,7 @@ from shardscope.pipeline.definition import Pipeline
 from shardscope.plan import stable
 from shardscope.plan.state import PassState
 from shardscope_telemetry.emit import events, trainer
+from shardscope_telemetry.identity import store_of
 
 _YES = 1 << 32  # a round's counter holds the votes in its low bits, and the yeses above them
 _KEPT_ROUNDS = 4096
@@ -62,7 +63,7 @@ def ballot_for(pipeline: Pipeline, state: PassState, group: Any) -> "StoreBallot
 
 class StoreBallot:
     def __init__(self, group: Any, prefix: str, pads: bool) -> None:
-        self._store, self._prefix, self._pads = group.get_group_store(), prefix, pads
+        self._store, self._prefix, self._pads = store_of(group), prefix, pads
         self._voters, self._tidies = group.size(), group.rank() == 0
         self._cast: set[int] = set()
         self._agreed = -1  # every round up to this one is part of the epoch

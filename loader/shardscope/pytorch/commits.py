@@ -4,7 +4,6 @@ The first rank to name a branch's commit decides it. No rank waits, so it is fin
 """
 
 import os
-from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -13,6 +12,7 @@ from shardscope.errors import ConfigurationError
 from shardscope.pipeline import revisions
 from shardscope.pipeline.dataset import Dataset
 from shardscope.plan import stable
+from shardscope_telemetry.identity import store_of
 
 
 def compare(dataset: Dataset) -> None:
@@ -22,8 +22,7 @@ def compare(dataset: Dataset) -> None:
     if get_worker_info():  # a forked worker shares its connection to the store with its parent
         return
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives its ranks
-    world: Any = dist.group.WORLD
-    store, agreed = world.get_group_store(), {}
+    store, agreed = store_of(dist.group.WORLD), {}
     for branch, own in revisions.commits_of(dataset.pipeline).items():
         key = f"shardscope/commit/{stable.digest(branch, restarts)[:24]}"
         agreed[branch] = store.compare_set(key, "", own).decode()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardscope_telemetry.catalogue import JOB_WAIT
-from shardscope_telemetry.identity import Placement
+from shardscope_telemetry.identity import Placement, store_of
 from shardscope_telemetry.steps import (
     JobLoss,
     Laggard,
@@ -53,7 +53,7 @@ def _group_store() -> Any:
     """Looked up each time, since a reference would keep the store's port open after the group has gone."""
     distributed: Any = sys.modules.get("torch.distributed")
     is_up = getattr(distributed, "is_initialized", None)
-    return distributed.group.WORLD.get_group_store() if is_up and is_up() else None
+    return store_of(distributed.group.WORLD) if is_up and is_up() else None
 
 
 class Peers:
