@@ -8,7 +8,10 @@ import pytest
 import trustme
 
 from shardscope.testing import FaultStore
+from tests.support import forkserver
 from tests.support.minio import Minio, minio_server
+
+forkserver.prepare_if_default()
 
 hypothesis.settings.register_profile(
     "repeatable",

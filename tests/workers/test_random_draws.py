@@ -74,7 +74,10 @@ def test_the_users_own_seeding_gives_torchs_draws_and_is_told_that_they_do_not_r
 def test_worker_init_fn_finds_the_users_dataset_and_torchs_worker_info(tmp_path):
     class Mine(StreamingDataset):
         def __init__(self):
-            super().__init__(tmp_path, transform=lambda _: self.note)
+            super().__init__(tmp_path, transform=self.noted)
+
+        def noted(self, _):
+            return self.note
 
     def init(worker):
         info = torch.utils.data.get_worker_info()
