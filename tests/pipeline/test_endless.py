@@ -123,6 +123,28 @@ def test_an_endless_dataset_that_gives_nothing_says_so(tmp_path, logged):
     many = StreamingDataset(write_numbers(tmp_path / "many", [11_000], indexed=False))
     next(iter(many.repeat().filter(lambda n: n > 10_900)))
     logged("has kept none of its first 10,000 samples")
+    next(iter(many.repeat().map(lambda n: [1] * (n > 10_900)).pack(4)))
+    logged("stage=pack")
+
+
+def test_sources_of_one_size_draw_differently(tmp_path):
+    folder = write_numbers(tmp_path, [20])
+    a, b = (StreamingDataset(folder, name=name).map(lambda _: random.random()) for name in "ab")
+    assert len(set(take(mix({a: 1, b: 1}, until="forever"), 40))) == 40
+
+
+def test_a_random_filter_keeps_its_place_when_a_source_is_added_beside_a_nested_mix(tmp_path):
+    a, b, c = (StreamingDataset(write_numbers(tmp_path / name, [300], FIRST[name])) for name in "abc")
+    inner = mix({a: 1}, until="forever")
+
+    def sampled(weights):
+        return mix(weights, until="forever", block_bytes=10**6).filter(lambda _: random.random() < 0.5)
+
+    unbroken = flat(take(loader_of(sampled({inner: 1, b: 1}), 2), 4))
+    loader = loader_of(sampled({inner: 1, b: 1}), 2)
+    before = flat(take(loader, 2))
+    after = flat(take(loader_of(sampled({inner: 1, b: 1, c: 1}), 2, state=stored(loader)), 2))
+    assert before + after == unbroken  # the open block is replayed as it was mixed
 
 
 def test_a_source_with_fewer_samples_than_partitions_still_has_its_share(tmp_path):

@@ -74,6 +74,7 @@ class Share(NamedTuple):
     worker: int  # the partition's number in its rank
     history: tuple[tuple[Layout, int | tuple[int, ...]], ...] = ()  # as `EpochPlan` takes it
     sharers: int = 1  # the datasets of a finite mix, which share the memory of one shuffle window
+    known_as: tuple[str, ...] = ()  # its name in each endless mix that it is a source of
 
 
 @dataclass(frozen=True, eq=False)

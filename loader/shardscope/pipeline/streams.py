@@ -38,11 +38,10 @@ _SPARE_EMPTY_LAPS = 8  # a random filter may keep nothing of a tiny dataset now 
 def scope_of(pipeline: Pipeline, share: Share) -> int:
     """What random draws are seeded from, besides their position in the partition."""
     # A source is known by its size: that is the same for a copy elsewhere, and mostly not for other data.
-    sources_may_change = pipeline.until == "forever" and pipeline.parts[0].name != pipeline.name
+    sources_may_change = pipeline.until == "forever" and not pipeline.is_repeat
     sources = [(each.seed, each.stored_bytes) for each in (() if sources_may_change else pipeline.inputs)]
-    return stable.number(
-        "draws", pipeline.seed, sources, share.epoch, len(share.history), share.rank, share.worker
-    )
+    place = share.epoch, len(share.history), share.rank, share.worker
+    return stable.number("draws", pipeline.seed, sources, *place, *share.known_as)
 
 
 def share_on_lap(share: Share, lap: int) -> Share:
@@ -254,14 +253,21 @@ def endless_blend(pipeline: Pipeline, share: Share, weights: Mapping[str, float]
     return EndlessBlend(weights, pipeline.seed, share.epoch, share.rank, share.worker)
 
 
+def _share_of_source(mix: Pipeline, share: Share, name: str) -> Share:
+    """Its order depends on nothing about the other sources, and its name sets its draws apart from theirs."""
+    return share._replace(sharers=1, known_as=share.known_as if mix.is_repeat else (*share.known_as, name))
+
+
 class _EndlessMix:
     share_read = 0.0
 
     def __init__(self, pipeline: Pipeline, share: Share, cursor: Any, context: Context) -> None:
         position, cursors, self._earlier = endless_mix_cursor(cursor)
         self._cursors, self._names = cursors, [part.name for part in pipeline.parts]
-        own = share._replace(sharers=1)  # a source's order depends on nothing about the others
-        self._parts = [Laps(part, own, cursors.get(part.name), context, True) for part in pipeline.parts]
+        self._parts = [
+            Laps(part, _share_of_source(pipeline, share, part.name), cursors.get(part.name), context, True)
+            for part in pipeline.parts
+        ]
         self._laps = [part.lap for part in self._parts]
         self._lap_share = 1 / (share.layout.ranks * share.layout.workers)  # of the job's lap, in one of ours
         now = endless_blend(pipeline, share, dict(zip(self._names, pipeline.weights, strict=True)))

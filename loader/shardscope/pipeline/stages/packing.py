@@ -97,6 +97,8 @@ class Pack(Stage):
                         cut.add()
                     tokens += waiting[-1].size
             if chunk is not None and tokens < self.length * (1 if self.split else _POOL_PACKS):
+                if not tokens:
+                    yield []  # so that a run of empty documents is noticed, as a filter that keeps none is
                 continue
             if self.split:
                 packs, waiting, cuts = _in_a_row(waiting, self.length, chunk is None)
