@@ -12,7 +12,11 @@ import torch.distributed as dist
 import shardscope
 
 
-def loader_of(workers=0, keep=lambda n: n % 7 or n < 100, **options):
+def is_kept(n):
+    return n % 7 or n < 100
+
+
+def loader_of(workers=0, keep=is_kept, **options):
     dataset = shardscope.StreamingDataset(sys.argv[1], shuffle=True, block_bytes=4000, **options)
     return shardscope.DataLoader(dataset.filter(keep), 4, num_workers=workers, collate_fn=list)
 
