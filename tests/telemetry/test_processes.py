@@ -94,9 +94,9 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
         import gc, psutil
         from shardscope_telemetry import steps
         from shardscope_telemetry.collect import recent
-        from shardscope_telemetry.outputs import record
+        from shardscope_telemetry.outputs import history
         # So that these bounded histories are full after 5 epochs.
-        steps.MAX_STEPS, recent._READS_KEPT, record.MAX_POINTS = 8, 2, 4
+        steps.MAX_STEPS, recent._READS_KEPT, history.MAX_POINTS, history._RECENT_SPANS = 8, 2, 4, 4
         url, me = shardscope.observe(0, record=sys.argv[1]), psutil.Process()
         def epochs(count):
             for epoch in range(count):
