@@ -60,9 +60,11 @@ def killed(store, folder):
 
 
 def deleted(store, folder):
-    for number, _ in enumerate(batches(dataset(store))):
-        if number == 0:
+    def delete_a_later_shard(sample):
+        if sample["__key__"] == "00000":
             store.delete("s3://bucket/train/011.tar")
+
+    list(batches(dataset(store, transform=delete_a_later_shard)))
 
 
 def hangs(store, folder, url=VICTIM, stopped_by=signal.SIGINT):

@@ -1,7 +1,9 @@
 """`shardscope report`: a run record as one HTML page."""
 
+import contextlib
+import gc
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -56,13 +58,14 @@ def read_run(folder: Path, run: str | None) -> tuple[list["RankRecord"], list[st
     from shardscope_telemetry import record
 
     records, remarks = [], []
-    for path in record.find_records(folder):
-        try:
-            records.append(record.read_record(path))
-        except record.NewerRecordError as error:
-            raise ConfigurationError(str(error)) from None
-        except record.RecordError as error:
-            remarks.append(str(error))
+    with _collector_paused():
+        for path in record.find_records(folder):
+            try:
+                records.append(record.read_record(path))
+            except record.NewerRecordError as error:
+                raise ConfigurationError(str(error)) from None
+            except record.RecordError as error:
+                remarks.append(str(error))
     if not records and remarks:
         raise CorruptDataError(remarks[0])
     if not records:
@@ -79,6 +82,18 @@ def read_run(folder: Path, run: str | None) -> tuple[list["RankRecord"], list[st
     return sorted(
         record.with_killed_marked(runs[chosen]), key=lambda each: (each.rank, each.started)
     ), remarks
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and with 1,024 of them looking for some takes twice as long as reading."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _launches(records: list["RankRecord"]) -> dict[str, list["RankRecord"]]:

@@ -10,7 +10,7 @@ from shardscope_telemetry.report.axis import Axis
 from shardscope_telemetry.report.markup import duration, numbered
 from shardscope_telemetry.troubles import MOST_URLS, Trouble
 
-_MARK_WIDTH = 9.0  # percent of the axis: a fingertip on a phone
+_MARK_WIDTH = 13.0  # percent of the axis: a fingertip on a phone
 _KINDS = {
     "ending": "Job ended",
     "failed": "Request failed",
@@ -117,9 +117,8 @@ def lanes_of(events: Sequence[Event]) -> list[Lane]:
     for name, own in kinds.items():
         marks: list[Mark] = []
         for each in own:
-            x = min(max(each.left, _MARK_WIDTH / 6), 100 - _MARK_WIDTH / 6)
-            if not marks or x - marks[-1].x >= _MARK_WIDTH:
-                marks.append(Mark(x, []))
+            if not marks or each.left - marks[-1].x >= _MARK_WIDTH:
+                marks.append(Mark(each.left, []))
             marks[-1].events.append(each)
         lanes.append(Lane(name, own[0].grave, own, marks))
     return sorted(lanes, key=lambda lane: (not lane.grave, lane.name))

@@ -44,7 +44,10 @@ def _broken_on(record: RankRecord) -> Iterator[BrokenObject]:
             yield BrokenObject(
                 each.urls[0], True, each.detail, each.start, seconds, [record.rank], each.workers
             )
-    is_running = record.ending.outcome == "unknown"
+    ending = record.ending
+    if ending.dataset and ending.url and not ending.sample:  # its worker may have had no time to report
+        yield BrokenObject(ending.url, True, ending.error, ending.time, 0.0, [record.rank], [])
+    is_running = ending.outcome == "unknown"
     for seen in unfinished_at_end(record):
         if is_running and seen.seconds < _RUNNING_SECONDS:
             continue
