@@ -75,6 +75,13 @@ def test_a_checkpoint_of_the_first_release_loads_into_a_loader_or_its_bare_state
         dcp.load(target, checkpoint_id=tmp_path / "old")
     assert read(whole["data"]) == read(counted(2, bare["data"])) == read(counted(2))[6:]
 
+    # To go back to it during a run, only the loader itself will do.
+    started = counted(2, steps=5)
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"data": started.state_dict()}, checkpoint_id=tmp_path / "old")
+    dcp.load({"data": started}, checkpoint_id=tmp_path / "old")
+    assert read(started) == read(counted(2))[6:]
+
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("stored", [dict, as_first_released])

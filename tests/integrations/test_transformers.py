@@ -93,9 +93,11 @@ def test_two_ranks_resume_exactly_and_evaluate_each_sample_once(numbers, tmp_pat
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_stock_sft_trainer_is_right_or_refused(numbers, tmp_path, ranks):
+def test_a_stock_sft_trainer_is_right_or_refused(numbers, tmp_path, monkeypatch, ranks):
     import datasets
     import trl
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
     class Noting(trl.SFTTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -105,7 +107,7 @@ def test_a_stock_sft_trainer_is_right_or_refused(numbers, tmp_path, ranks):
     def wrapped(**options):
         """It takes only the types of `datasets`."""
         documents = filtered(numbers, uneven="keep", **options).map(document)
-        return datasets.IterableDataset.from_generator(lambda: iter(documents), cache_dir=tmp_path)
+        return datasets.IterableDataset.from_generator(lambda: iter(documents))
 
     def trained(dataset, checkpoint=None, **options):
         sizes = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 16 // ranks}
