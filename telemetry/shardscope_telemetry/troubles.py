@@ -12,8 +12,9 @@ MOST_FOR_A_RANK = 64
 MOST_URLS = 3
 _MAX_DETAIL_CHARACTERS = 500
 _MAX_PROCESSES = 256
-# Events this close together are one burst. Attempts at one object may be a timeout apart.
+# Events this close together are one burst. Attempts that are slow to fail are a timeout apart.
 _BURST_SECONDS, _SAME_OBJECT_SECONDS = 1.0, 60.0
+_SLOW_TO_FAIL = ("timeout", "stalled", "unreachable", "unavailable", "rejected")
 _EACH_OBJECT_APART = ("failed", "stall", "restart")
 
 
@@ -128,7 +129,7 @@ def _bursts(troubles: Iterable[Trouble], apart: Callable[[Trouble], Hashable]) -
 def _runs(group: list[Trouble]) -> Iterator[list[Trouble]]:
     run, end = group[:1], group[0].end
     for each in group[1:]:
-        is_same = each.kind != "expired" and each.urls == run[-1].urls
+        is_same = each.reason in _SLOW_TO_FAIL and each.urls == run[-1].urls
         if each.scattered or each.start > end + (_SAME_OBJECT_SECONDS if is_same else _BURST_SECONDS):
             yield run
             run, end = [], each.end

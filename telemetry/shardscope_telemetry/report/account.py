@@ -14,7 +14,7 @@ from shardscope_telemetry.record import RankRecord
 from shardscope_telemetry.report.markup import amount, duration, moment, numbered, percent
 from shardscope_telemetry.report.objects import BrokenObject, broken_objects
 from shardscope_telemetry.steps import JobLoss
-from shardscope_telemetry.totals import member_of
+from shardscope_telemetry.totals import by_label, member_of
 from shardscope_telemetry.troubles import Trouble, folded
 
 LEAST_SECONDS = 1.0  # of waiting and steps, for a verdict
@@ -223,6 +223,8 @@ def _cost(records: Sequence[RankRecord], job: JobLoss | None, size: int) -> Cost
     if seconds < LEAST_SECONDS:
         return None
     causes, waited = dict(job.causes if job else {}), own_waiting(worst)
+    if size == 1:  # a step's loss goes whole to one cause, and a lone rank's totals are finer than that
+        causes = by_label(worst.ledger, metrics.TRAINER_LOST, "cause") or causes
     # The job lost no less than any one rank, though an old record has no steps and a crash loses the last.
     if job and job.laggards and job.lost >= 0.9 * waited:
         rank, host, _, _, rank_seconds = job.laggards[0]
