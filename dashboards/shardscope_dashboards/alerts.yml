@@ -94,12 +94,12 @@ groups:
       > 0, "basis", "GPU idle, at least", "", "")) or on (run) (label_replace(run:shardscope_ranks:live,
       "basis", "waiting, at least", "", ""))))
   - record: rank:shardscope_leak:bytes_per_second
-    expr: (((sum by (run, rank) (max by (run, rank, dataset) (shardscope_worker_memory_growth_bytes_per_second))
-      > 0 and sum by (run, rank) (max by (run, rank, dataset) (rate(shardscope_batches_total[3m]))) >
-      0) + on (run, rank) group_left (host) 0 * rank:shardscope_sample:latest_timestamp1h) or on (run,
-      rank) (sum by (run, rank) (max by (run, rank, dataset) (shardscope_worker_memory_growth_bytes_per_second))
-      > 0 and sum by (run, rank) (max by (run, rank, dataset) (rate(shardscope_batches_total[3m]))) >
-      0))
+    expr: (((sum by (run, rank) (max by (run, rank, dataset) (max_over_time(shardscope_worker_memory_growth_bytes_per_second[1m])
+      or shardscope_worker_memory_growth_bytes_per_second)) > 0 and sum by (run, rank) (max by (run, rank,
+      dataset) (rate(shardscope_batches_total[3m]))) > 0) + on (run, rank) group_left (host) 0 * rank:shardscope_sample:latest_timestamp1h)
+      or on (run, rank) (sum by (run, rank) (max by (run, rank, dataset) (max_over_time(shardscope_worker_memory_growth_bytes_per_second[1m])
+      or shardscope_worker_memory_growth_bytes_per_second)) > 0 and sum by (run, rank) (max by (run, rank,
+      dataset) (rate(shardscope_batches_total[3m]))) > 0))
   - record: rank:shardscope_memory_left:seconds
     expr: (0 * rank:shardscope_leak:bytes_per_second + on (run, rank) group_left () min by (run, rank)
       (shardscope_memory_available_bytes)) / on (run, host) group_left () sum by (run, host) (rank:shardscope_leak:bytes_per_second)
@@ -278,16 +278,17 @@ groups:
         }}.{{ end }}
       description: 'For 10 minutes the job has lost over 25% of its time: at each step, the longest wait
         of any rank. On GPUs that is the time that they stood idle.'
-      runbook: 'Open "Mostly because of" on the Overview dashboard. For `bandwidth`, raise the read-ahead
-        or set `cache_dir`. For `throttled`, lower the connections. For `slow_stage`, the Pipeline dashboard
-        names the stage: make it cheaper, or add workers. For `cpu`, add cores; more workers will not
-        help. `print(shardscope.diagnose())` in the job gives the evidence, and the settings to try.'
+      runbook: 'Open "Mostly because of" on the Overview dashboard. Suspect any host named beside it.
+        For `bandwidth`, raise the read-ahead or set `cache_dir`. For `throttled`, lower the connections.
+        For `slow_stage`, the Pipeline dashboard names the stage: make it cheaper, or add workers. For
+        `cpu`, add cores; more workers will not help. `print(shardscope.diagnose())` in the job gives
+        the evidence, and the settings to try.'
       runbook_url: '{{$externalURL}}/alerts?search=ShardscopeTrainingStarved'
   - alert: ShardscopeStragglerRank
-    expr: avg_over_time(rank:shardscope_lost:ratio[5m]) - on (run) group_left () (quantile by (run) (0.5,
-      avg_over_time(rank:shardscope_lost:ratio[5m])) <= 0.25) > 0.1 and on (run, rank) rank:shardscope_live:info
+    expr: avg_over_time(rank:shardscope_lost:ratio[5m]) - on (run) group_left () quantile by (run) (0.5,
+      avg_over_time(rank:shardscope_lost:ratio[5m])) > 0.1 and on (run, rank) rank:shardscope_live:info
       unless on (run) max_over_time(run:shardscope_current_wait:seconds[7m]) > 2 * 60
-    for: 10m
+    for: 15m
     labels:
       severity: warning
     annotations:
@@ -295,9 +296,8 @@ groups:
         }} on {{ . }}{{ end }}{{ end }}: this rank waits for data far more than the others, and holds
         them up.{{ range printf "topk(1, run:shardscope_cause:info{run=%q})" $labels.run | query }} The
         cause is {{ .Labels.cause }}.{{ end }}'
-      description: For 10 minutes this rank's share of lost time has been over 10 points above that of
-        the median rank, which is not starved itself. In synchronous training every other rank waits for
-        it.
+      description: For 15 minutes this rank's share of lost time has been over 10 points above the median
+        rank's. In synchronous training every other rank waits for it.
       runbook: Open "Ranks waiting, by cause" on the Overview dashboard, and choose this rank. If the
         Ranks dashboard lists its neighbours too, check that host's network, disk and CPU load. Replace
         the host if it stays slow.
@@ -538,3 +538,11 @@ groups:
     expr: sum by (run, direction, outcome) (max by (run, rank, direction, outcome) (rate(shardscope_object_trees_total[2m])))
   - record: run:shardscope_telemetry_dropped:rate2m
     expr: sum by (run, signal) (max by (run, rank, signal) (rate(shardscope_telemetry_dropped_total[2m])))
+  - record: run:shardscope_workers:sum
+    expr: sum by (run, dataset) (max by (run, rank, dataset) (shardscope_workers))
+  - record: run:shardscope_cores:sum
+    expr: sum by (run) (max by (run, rank) (shardscope_cores))
+  - record: run:shardscope_batches_ready:sum
+    expr: sum by (run, dataset) (max by (run, rank, dataset) (shardscope_batches_ready))
+  - record: run:shardscope_source_laps_total:sum
+    expr: sum by (run, dataset) (max by (run, rank, dataset) (shardscope_source_laps_total))

@@ -40,13 +40,13 @@ inhibit_rules:
   equal:
   - run
 - source_matchers:
-  - alertname=~"ShardscopeCredentialRefreshFailing|ShardscopeNoProgress|ShardscopeStreamFailed|ShardscopeCrashLoop|ShardscopeRetryStorm|ShardscopeWatchdogStorm|ShardscopeWorkersDying|ShardscopeStragglerRank"
+  - alertname=~"ShardscopeCredentialRefreshFailing|ShardscopeNoProgress|ShardscopeStreamFailed|ShardscopeCrashLoop|ShardscopeRetryStorm|ShardscopeWatchdogStorm|ShardscopeWorkersDying"
   target_matchers:
   - alertname="ShardscopeTrainingStarved"
   equal:
   - run
 - source_matchers:
-  - alertname=~"ShardscopeCredentialRefreshFailing|ShardscopeNoProgress|ShardscopeStreamFailed|ShardscopeCrashLoop|ShardscopeRetryStorm|ShardscopeWatchdogStorm|ShardscopeWorkersDying"
+  - alertname=~"ShardscopeCredentialRefreshFailing|ShardscopeNoProgress|ShardscopeStreamFailed|ShardscopeCrashLoop|ShardscopeRetryStorm|ShardscopeWatchdogStorm|ShardscopeWorkersDying|ShardscopeTrainingStarved"
   target_matchers:
   - alertname="ShardscopeStragglerRank"
   equal:

@@ -43,6 +43,24 @@ def decode(sample: dict[str, Any]) -> tuple[torch.Tensor, int]:
     return torch.frombuffer(bytearray(sample["bin"]), dtype=torch.uint8)[:256] / 255, int(sample["cls"])
 
 
+def is_even(sample: dict[str, Any]) -> bool:
+    return int(sample["cls"]) % 2 == 0
+
+
+def tokenize(sample: dict[str, Any]) -> list[int]:
+    return list(sample["bin"][: 50 + 20 * int(sample["cls"])])
+
+
+def packed_tokens(store: FaultStore, cache_dir: str) -> shardscope.DataLoader:
+    """Two sources without end, so that the Pipeline dashboard has stages, shares and laps."""
+    web, code = (
+        shardscope.StreamingDataset(TRAIN, name=name, cache_dir=cache_dir, **access(store))
+        for name in ("web", "code")
+    )
+    sources = shardscope.mix({web.filter(is_even): 7, code: 3}, until="forever", name="text")
+    return shardscope.DataLoader(sources.map(tokenize).pack(256), batch_size=2, num_workers=1)
+
+
 def train(steady: FaultStore, flaky: FaultStore, cache_dir: str) -> None:
     datasets = [
         shardscope.StreamingDataset(
@@ -64,8 +82,10 @@ def train(steady: FaultStore, flaky: FaultStore, cache_dir: str) -> None:
     ]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    text = iter(packed_tokens(steady, cache_dir))
     for epoch in itertools.count():
         for inputs, classes in itertools.chain(*loaders):
+            next(text)
             optimizer.zero_grad()
             torch.autograd.backward(torch.nn.functional.cross_entropy(model(inputs), classes))
             optimizer.step()

@@ -151,8 +151,8 @@ INCIDENTS = {
     "leak": ("MemoryRunningOut WorkersDying TrainingStarved", "pager"),
     "crashes": ("CrashLoop StreamFailed RankMissing", "pager"),
     "throttling": ("RetryStorm TrainingStarved StragglerRank", "tickets"),
-    "straggler": ("StragglerRank TrainingStarved", "tickets"),
-    "starved": ("TrainingStarved", "tickets"),
+    "straggler": ("TrainingStarved StragglerRank", "tickets"),
+    "mild straggler": ("StragglerRank", "tickets"),
 }
 
 

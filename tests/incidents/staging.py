@@ -2,7 +2,8 @@
 
     python -m tests.incidents.staging FOLDER [NAME ...]
 
-FOLDER/NAME/ gets each job's run record, its log, and the verdicts that it took as verdict-RANK.json.
+FOLDER/NAME/ gets each job's run record, its log, the verdicts that it took as verdict-RANK.json, and its own
+timing of its waits as waits-RANK.
 A control, NAME-control, is the same job without the fault.
 """
 
@@ -23,6 +24,7 @@ import shardscope
 from shardscope import DataLoader, StreamingDataset
 from shardscope.testing import Faults, FaultStore
 from shardscope.workers import handover
+from shardscope_telemetry import machine
 from tests.support.shards import write_shards
 
 FORK = multiprocessing.get_context("fork")
@@ -30,6 +32,7 @@ STEP = 0.04
 AT_ONCE = 6
 SMALL_READ_AHEAD = shardscope.ReadAhead(budget_bytes=1 << 15, connections=2)
 INCIDENTS = {}
+PORTS = {}  # for the /metrics of each job's ranks, if something watches
 leaked = []
 
 
@@ -47,10 +50,24 @@ class Job:
     def __init__(self, folder, faulty):
         self.folder, self.faulty, self.store, self.warm = folder, faulty, None, None
 
-    def dataset(self, transform=len, remote=False, size=700, **options):
+    def observe(self, rank=0):
+        os.environ["LOCAL_RANK"] = "0"  # which is added to the port
+        ports = PORTS.get(self.folder.name)
+        return shardscope.observe(ports and ports[rank], record=self.folder, run="job")
+
+    def timed(self, loader):
+        """Notes when each wait began and ended, also if the job is killed later."""
+        with open(self.folder / f"waits-{os.environ.get('RANK', 0)}", "a", buffering=1) as waits:
+            asked = time.time()
+            for batch in loader:
+                print(asked, time.time(), file=waits)
+                yield batch
+                asked = time.time()
+
+    def dataset(self, transform=len, remote=False, size=700, key_lifetime=3600, **options):
         where = self.folder / f"data-{os.getpid()}"
         if remote:
-            where = self.store = FaultStore(Faults(key_lifetime=3600))
+            where = self.store = FaultStore(Faults(key_lifetime=key_lifetime))
             multiprocessing.util.Finalize(None, self.store.close, exitpriority=-200)
             options |= {"endpoint_url": where.endpoint, "region": "us-east-1", "credentials": where.issuer}
             options |= {"read_ahead": SMALL_READ_AHEAD}
@@ -60,7 +77,7 @@ class Job:
     def train(self, dataset, workers=2, step=STEP, at_batch=lambda _: None, **options):
         """The verdict leaves out the start, which on a busy machine is long beside so short a job."""
         options = {"multiprocessing_context": "fork", "collate_fn": list, **options}
-        for number, _ in enumerate(DataLoader(dataset, 4, num_workers=workers, **options)):
+        for number, _ in enumerate(self.timed(DataLoader(dataset, 4, num_workers=workers, **options))):
             if number == 2:
                 self.warm = shardscope.diagnose()
             at_batch(number)
@@ -98,7 +115,7 @@ class Job:
 def outage(job):
     def begin():
         job.store.outage(True)
-        job.tell_when("outage", lambda: job.store.outage(False))
+        job.tell_when("outage", lambda: (time.sleep(5), job.store.outage(False)))
 
     retry = shardscope.Retry(max_backoff_seconds=0.3)
     job.train(job.dataset(remote=True, retry=retry), at_batch=job.on_batch(3, begin))
@@ -130,7 +147,7 @@ def credentials(job):
 
 
 def hold_the_gil():
-    ctypes.PyDLL(None).sleep(6)  # the line that hangs
+    ctypes.PyDLL(None).sleep(11)  # the line that hangs
 
 
 @incident
@@ -183,7 +200,8 @@ def memory(job):
         kept = b"x" * (1 << 20)
         leaked.extend([kept] * job.faulty)
 
-    job.train(job.dataset(leak), workers=1, step=0.12, prefetch_factor=1)
+    machine.available_memory = lambda: 2 << 30  # so that it runs out as soon on any machine
+    job.train(job.dataset(leak), workers=1, step=0.35 if job.faulty else 0.12, prefetch_factor=1)
 
 
 @incident
@@ -212,14 +230,14 @@ def ranks(job, delay):
 
     def rank(number):
         os.environ.update(RANK=str(number), WORLD_SIZE="4", GLOO_SOCKET_IFNAME="lo")
-        shardscope.observe(record=job.folder, run="job")
+        job.observe(number)
         dist.init_process_group("gloo", f"file://{job.folder}/group", rank=number, world_size=4)
         made = iter(range(1000))
         dataset = job.dataset(lambda _: pause(delay(number, next(made)) * job.faulty), rank=0, world_size=1)
         dist.barrier()
         waits, asked = [], time.perf_counter()
         began = asked
-        for _ in DataLoader(dataset, 4, collate_fn=list):
+        for _ in job.timed(DataLoader(dataset, 4, collate_fn=list)):
             waits.append(time.perf_counter() - asked)
             if len(waits) == 3 and not job.faulty:  # a control leaves out the start, as in `train`
                 shardscope.diagnose()
@@ -232,7 +250,11 @@ def ranks(job, delay):
         job.tell(waits=waits, seconds=asked - began)
         dist.barrier()
 
-    children = [FORK.Process(target=rank, args=(number,)) for number in range(4)]
+    together(rank, 4)
+
+
+def together(rank, count):
+    children = [FORK.Process(target=rank, args=(number,)) for number in range(count)]
     for each in children:
         each.start()
     for each in children:
@@ -249,27 +271,41 @@ def slow_rank(job):
     ranks(job, lambda rank, _: 0.02 * (rank == 2))
 
 
-def run(folder, name):
+def ranks_of(name):
+    return 4 if INCIDENTS[name.removesuffix("-control")] in (ranks_in_turn, slow_rank) else 1
+
+
+def new_job(folder):
     folder.mkdir(parents=True)
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
-    function = INCIDENTS[name.removesuffix("-control")]
+    return Job(folder, not folder.name.endswith("-control"))
+
+
+def run(folder, name):
+    job, function = new_job(folder), INCIDENTS[name.removesuffix("-control")]
     if function is hang:
         os.environ["SHARDSCOPE_OVERDUE_SECONDS"] = "2"
-    if function not in (ranks_in_turn, slow_rank):
-        shardscope.observe(record=folder, run="job")
-    function(Job(folder, not name.endswith("-control")))
+    if ranks_of(name) == 1:
+        job.observe()
+    function(job)
 
 
-def stage(folder, names):
+def stage(jobs):
     running = []
-    for name in names:
+    for job in jobs:
         while len(running := [each for each in running if each.is_alive()]) >= AT_ONCE:
             time.sleep(0.05)
-        running.append(FORK.Process(target=functools.partial(run, folder / name, name)))
+        running.append(FORK.Process(target=job))
         running[-1].start()
     for each in running:
         each.join()
 
 
+def incidents(folder, names):
+    return [functools.partial(run, folder / name, name) for name in names]
+
+
+NAMES = [name + kind for kind in ("", "-control") for name in INCIDENTS]
+
 if __name__ == "__main__":
-    stage(Path(sys.argv[1]), sys.argv[2:] or [name + kind for kind in ("", "-control") for name in INCIDENTS])
+    stage(incidents(Path(sys.argv[1]), sys.argv[2:] or NAMES))

@@ -192,31 +192,30 @@ ALERTS = (
         f"For 10 minutes the job has lost over {t.STARVED_LOSS:.0%} of its time: at each step, the longest "
         "wait of any rank. On GPUs that is the time that they stood idle.",
         (
-            'Open "Mostly because of" on the Overview dashboard.',
+            'Open "Mostly because of" on the Overview dashboard. Suspect any host named beside it.',
             "For `bandwidth`, raise the read-ahead or set `cache_dir`. For `throttled`, lower the "
             "connections. For `slow_stage`, the Pipeline dashboard names the stage: make it cheaper, or add "
             "workers. For `cpu`, add cores; more workers will not help.",
             "`print(shardscope.diagnose())` in the job gives the evidence, and the settings to try.",
         ),
         hold="10m",
-        follows=(*_STOPS, *_SLOWDOWNS, "ShardscopeStragglerRank"),
+        follows=(*_STOPS, *_SLOWDOWNS),
     ),
     Alert(
         "ShardscopeStragglerRank",
         "warning",
-        f"{_RANK_LOST} - on (run) group_left () ({m.median(_RANK_LOST)} <= {t.STARVED_LOSS}) "
-        f"> {t.STRAGGLER_EXCESS} and on (run, rank) {f.LIVE} {_UNLESS_STOPPED}",
+        f"{_RANK_LOST} - on (run) group_left () {m.median(_RANK_LOST)} > {t.STRAGGLER_EXCESS} "
+        f"and on (run, rank) {f.LIVE} {_UNLESS_STOPPED}",
         _on_rank("this rank waits for data far more than the others, and holds them up." + _CAUSE),
-        f"For 10 minutes this rank's share of lost time has been over {t.STRAGGLER_EXCESS * 100:.0f} points "
-        "above that of the median rank, which is not starved itself. In synchronous training every other "
-        "rank waits for it.",
+        f"For 15 minutes this rank's share of lost time has been over {t.STRAGGLER_EXCESS * 100:.0f} points "
+        "above the median rank's. In synchronous training every other rank waits for it.",
         (
             'Open "Ranks waiting, by cause" on the Overview dashboard, and choose this rank.',
             "If the Ranks dashboard lists its neighbours too, check that host's network, disk and CPU load.",
             "Replace the host if it stays slow.",
         ),
-        hold="10m",
-        follows=(*_STOPS, *_SLOWDOWNS),
+        hold="15m",  # so that it comes after the job's alert, which names this rank too
+        follows=(*_STOPS, *_SLOWDOWNS, "ShardscopeTrainingStarved"),
     ),
     Alert(
         "ShardscopeRankNotReporting",

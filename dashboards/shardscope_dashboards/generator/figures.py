@@ -57,9 +57,12 @@ GONE = _record(
 )
 
 
+PLUS_HOST = f"+ on (run, rank) group_left (host) 0 * {LAST_SEEN}"
+
+
 def with_host(per_rank: str) -> str:
-    joined = f"({per_rank}) + on (run, rank) group_left (host) 0 * {LAST_SEEN}"
-    return first_of(joined, per_rank, per=RANK)
+    """Or without it: an alert must not depend on knowing the host."""
+    return first_of(f"({per_rank}) {PLUS_HOST}", per_rank, per=RANK)
 
 
 def _number_in(label: str, series: str) -> str:
@@ -173,8 +176,11 @@ BASIS = _record(
 
 # Trouble that may cost no time yet.
 
-# The gauge keeps its value when a pass ends, so only a rank that takes batches counts as leaking.
-_LEAKS = with_host(f"{RECENT.summed_gauge(c.MEMORY_GROWTH, RANK)} > 0 and {SHORT.rate(c.BATCHES, RANK)} > 0")
+# The gauge can drop to 0 for a moment, and keeps its value when a pass ends and batches stop.
+_GROWTH = f"max_over_time({c.MEMORY_GROWTH.name}[1m]) or {c.MEMORY_GROWTH.name}"
+_LEAKS = with_host(
+    f"sum by (run, rank) (max by (run, rank, dataset) ({_GROWTH})) > 0 and {SHORT.rate(c.BATCHES, RANK)} > 0"
+)
 _LEAKING = _record("rank:shardscope_leak:bytes_per_second", _LEAKS)
 MEMORY_LEFT = _record(
     "rank:shardscope_memory_left:seconds",  # the ranks of a host use up its memory together

@@ -55,7 +55,7 @@ def _rules() -> str:
     """One file, so that no one has the alerts without what they read. A group's rules run in order."""
     groups = {
         "shardscope": [*map(_recording_rule, figures.RECORDINGS), *map(_alerting_rule, ALERTS)],
-        "shardscope-totals": list(map(_recording_rule, totals.RECORDINGS.values())),
+        "shardscope-totals": list(map(_recording_rule, totals.RECORDINGS)),
     }
     return _yaml({"groups": [{"name": name, "rules": rules} for name, rules in groups.items()]})
 

@@ -12,7 +12,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from shardscope_dashboards.generator import thresholds, totals
+from shardscope_dashboards.generator import figures, thresholds, totals
 from shardscope_dashboards.generator.queries import first_of, labelled
 from shardscope_telemetry.catalogue import Metric
 
@@ -138,7 +138,7 @@ def worst_ranks(
 ) -> bargauge.Panel:
     """Bars for the few ranks with the highest values, or the `lowest`. Each links to that rank's overview."""
     order, choose = ("sort", "bottomk") if lowest else ("sort_desc", "topk")
-    query = f"{order}({choose}({thresholds.WORST_RANKS}, {per_rank}))"
+    query = f"{order}({choose}({thresholds.WORST_RANKS}, {per_rank}) {figures.PLUS_HOST})"
     url = overview_url(run="__field.labels.run", rank="__field.labels.rank")
     return (
         titled(bargauge.Panel(), title, reading)

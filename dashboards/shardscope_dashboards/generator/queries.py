@@ -95,7 +95,8 @@ class Scope:
         """Ranks' readings are combined as a rank combines its workers'."""
         return aggregate(metric.combine.__name__, self.select(metric), by)
 
-    def summed_gauge(self, metric: Metric, by: Sequence[str] = ()) -> str:
+    def level(self, metric: Metric, by: Sequence[str] = ()) -> str:
+        """The sum of the ranks' values now."""
         return _summed(metric, self.select(metric), by)
 
     def rate(self, metric: Metric, by: Sequence[str] = (), suffix: str = "", **wanted: Choice) -> str:

@@ -1,7 +1,7 @@
-"""Rates summed over ranks, for graphs. A thousand ranks have too many series to add up for every point.
+"""Rates and levels summed over ranks, for graphs.
 
-So a recording rule keeps each run's sum. A graph reads that while the rank variable is All, and the ranks'
-own series once some are chosen.
+A thousand ranks have too many series to add up for every point, so a recording rule keeps each run's sum.
+A graph reads that while the rank variable is All, and the ranks' own series once some are chosen.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from shardscope_dashboards.generator.queries import (
     aggregate,
     matchers_of,
 )
+from shardscope_telemetry import catalogue as c
 from shardscope_telemetry.catalogue import METRICS, Metric
 
 # All is `.*`, which also matches a label that is absent. So `rank=~"$rank"` finds a sum, which has no rank,
@@ -30,7 +31,12 @@ def _recording(metric: Metric) -> Recording:
     return Recording(f"run:{metric.name.removesuffix('_total')}:rate2m", RECENT.rate(metric, by))
 
 
-RECORDINGS = {metric: _recording(metric) for metric in METRICS.values() if metric.kind != "gauge"}
+_RATES = {metric: _recording(metric) for metric in METRICS.values() if metric.kind != "gauge"}
+_LEVELS = {
+    metric: Recording(f"run:{metric.name}:sum", RECENT.level(metric, (*RUN, *metric.label_names)))
+    for metric in (c.WORKERS, c.CORES, c.BATCHES_READY, c.SOURCE_LAPS)
+}
+RECORDINGS = [*_RATES.values(), *_LEVELS.values()]
 
 
 def smoothed(series: str) -> str:
@@ -39,11 +45,16 @@ def smoothed(series: str) -> str:
 
 
 def _recorded(metric: Metric, by: Sequence[str], wanted: dict[str, Choice]) -> str:
-    return aggregate("sum", smoothed(RECORDINGS[metric].where(*matchers_of(metric, True, wanted))), by)
+    return aggregate("sum", smoothed(_RATES[metric].where(*matchers_of(metric, True, wanted))), by)
 
 
 def rate(counter: Metric, by: Sequence[str] = (), **wanted: Choice) -> str:
     return f"({_recorded(counter, by, wanted)} or {_CHOSEN_RANKS.rate(counter, by, '', **wanted)})"
+
+
+def level(metric: Metric, by: Sequence[str] = ()) -> str:
+    recorded = aggregate("sum", _LEVELS[metric].where(*matchers_of(metric, True, {})), by)
+    return f"({recorded} or {_CHOSEN_RANKS.level(metric, by)})"
 
 
 def buckets(histogram: Metric) -> str:

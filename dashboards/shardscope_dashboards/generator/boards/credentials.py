@@ -1,6 +1,5 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from shardscope_dashboards.generator import figures as f
 from shardscope_dashboards.generator import measures as m
 from shardscope_dashboards.generator import panels as p
 from shardscope_dashboards.generator import tables, totals
@@ -86,7 +85,7 @@ def _history() -> list[list[p.Panel]]:
                 "Ranks closest to expiry",
                 "One rank far below the others cannot reach the issuer.",
                 p.SECONDS,
-                f.with_host(m.seconds_to_expiry(NOW, RANK)),
+                m.seconds_to_expiry(NOW, RANK),
                 p.EXPIRING,
                 lowest=True,
             ),

@@ -100,7 +100,7 @@ def _losses() -> list[p.Panel]:
             p.SHARE,
             {"{{cause}}": f"max by (cause) ({totals.smoothed(f.CAUSES.chosen())})"},
             stacked=True,
-        ),
+        ).max(1),
         p.breakdown(
             "Ranks waiting, by cause",
             "How many of the chosen ranks are waiting, on average. For one rank, that is its lost share.",

@@ -59,7 +59,6 @@ def _stages() -> list[list[p.Panel]]:
 
 
 def _workers() -> list[list[p.Panel]]:
-    ready = NOW.select(c.BATCHES_READY)
     return [
         [
             p.graph(
@@ -67,8 +66,8 @@ def _workers() -> list[list[p.Panel]]:
                 "Batches that wait for the trainer, in loaders with workers. At 0, any hiccup costs time.",
                 p.COUNT,
                 {
-                    name: f"{operator}({ready} and {NOW.select(c.WORKERS)} > 0)"
-                    for name, operator in {"mean rank": "avg", "lowest rank": "min"}.items()
+                    "for each worker": ratio(totals.level(c.BATCHES_READY), totals.level(c.WORKERS)),
+                    "lowest rank": f"min({NOW.select(c.BATCHES_READY)} and {NOW.select(c.WORKERS)} > 0)",
                 },
             ),
             p.graph(
@@ -76,21 +75,26 @@ def _workers() -> list[list[p.Panel]]:
                 "All ranks together. Workers in the run queue lack a core, so more would not help.",
                 p.COUNT,
                 {
-                    "workers": NOW.summed_gauge(c.WORKERS),
-                    "cores": NOW.summed_gauge(c.CORES),
+                    "workers": totals.level(c.WORKERS),
+                    "cores": totals.level(c.CORES),
                     "on a core": totals.rate(c.WORKER_CPU),
                     "in the run queue": totals.rate(c.WORKER_QUEUED),
                 },
             ),
             p.graph(
                 "Workers' memory",
-                "Of the ranks that are worst off. Growth above 0 is more than buffers explain: a leak.",
+                "Of the rank that has most. Growth above 0 is more than buffers explain: a leak.",
                 p.BYTES,
                 {
-                    "most used": NOW.gauge(c.WORKER_MEMORY),
-                    "least available": NOW.gauge(c.MEMORY_AVAILABLE),
+                    "used": NOW.gauge(c.WORKER_MEMORY),
                     "growth in a minute": f"60 * {NOW.gauge(c.MEMORY_GROWTH)}",
                 },
+            ),
+            p.graph(
+                "Memory available",
+                "On the host or in the cgroup that has least left. At 0, the kernel kills a process.",
+                p.BYTES,
+                {"least": NOW.gauge(c.MEMORY_AVAILABLE)},
             ),
         ],
         [
@@ -156,8 +160,8 @@ def _tokens() -> list[list[p.Panel]]:
             p.breakdown("Packed tokens", "All ranks together. Padding is work for nothing.", c.PACKED_TOKENS),
             p.graph(
                 "Each source's share",
-                "Of the samples that the run's datasets give, after their own stages. In a mix, this should "
-                "match the weights.",
+                "Of the samples that the run's datasets give, after their own stages. Choose a mix's sources "
+                "as the datasets, and this should match their weights.",
                 p.SHARE,
                 {"{{dataset}} ({{run}})": f"({of_source} > 0) / on (run) group_left () {of_run}"},
             ),
@@ -165,7 +169,7 @@ def _tokens() -> list[list[p.Panel]]:
                 "Laps of each source",
                 "How often each source of an endless mix has been read whole since the job last started.",
                 p.COUNT,
-                {"{{dataset}} ({{run}})": f"{NOW.summed_gauge(c.SOURCE_LAPS, ('run', 'dataset'))} > 0"},
+                {"{{dataset}} ({{run}})": f"{totals.level(c.SOURCE_LAPS, ('run', 'dataset'))} > 0"},
             ).no_value("No lap of an endless mix has ended"),
         ],
     ]
