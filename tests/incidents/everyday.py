@@ -45,6 +45,11 @@ def everyday_rank(job, number, store, relay, counted):
     os.environ.update(RANK=str(number), WORLD_SIZE="2")
     page = shardscope.observe(None if number else PORTS["everyday"][0], run="job")
     url, access = "s3://bucket/train/", {"credentials": store.issuer}
+
+    def read_a_shard():
+        with shardscope.open(f"{url}000.tar", **access) as file:
+            file.read()
+
     dataset = StreamingDataset(url, name="train", cache_dir=job.folder / f"cache-{number}", **access)
     planner = shardscope.leases.LeasePlanner(max_microshards=1)
     lease = planner.lease(dataset.view, run="job", window=0, peer=str(number), budget=1e9, now=time.time())
@@ -55,6 +60,7 @@ def everyday_rank(job, number, store, relay, counted):
     )
     text = iter(DataLoader(mixed.map(tokenize).pack(100, split=False), 4))
     next(text)
+    read_a_shard()  # a histogram has no series before its first value, and no rate before its second
     seen(job, 'count(count_over_time(shardscope_samples_total{RUN, dataset="leased"}[1m]) > 1) == 3')
 
     counted.wait()
@@ -63,6 +69,7 @@ def everyday_rank(job, number, store, relay, counted):
     for _ in itertools.chain(loader, loader, DataLoader(leased, batch_size=4)):
         next(text)
         time.sleep(0.1)
+    read_a_shard()
     trees = f"s3://bucket/trees/{number}/"
     shardscope.objects.pull(shardscope.objects.push({"w": np.arange(1000)}, trees, **access), trees, **access)
     job.tell(**shardscope.stats().as_dict())
