@@ -86,11 +86,11 @@ groups:
   - record: run:shardscope_lost_gpus:count
     expr: sum by (run) (run:shardscope_lost_by_cause:ratio) * run:shardscope_ranks:expected or 0 * run:shardscope_ranks:live
   - record: run:shardscope_lost_basis:info
-    expr: group by (run, basis) (((label_replace(run:shardscope_ranks:live and on (run) (shardscope_job_wait_seconds_total
-      > 0 or run:shardscope_ranks:expected == 1) and on (run) shardscope_device_idle_seconds_total > 0,
-      "basis", "GPU idle", "", "")) or on (run) (label_replace(run:shardscope_ranks:live and on (run)
-      (shardscope_job_wait_seconds_total > 0 or run:shardscope_ranks:expected == 1), "basis", "waiting",
-      "", "")) or on (run) (label_replace(run:shardscope_ranks:live and on (run) shardscope_device_idle_seconds_total
+    expr: group by (run, basis) (((label_replace(run:shardscope_ranks:live and on (run) (last_over_time(shardscope_job_wait_seconds_total[2m])
+      > 0 or run:shardscope_ranks:expected == 1) and on (run) last_over_time(shardscope_device_idle_seconds_total[2m])
+      > 0, "basis", "GPU idle", "", "")) or on (run) (label_replace(run:shardscope_ranks:live and on (run)
+      (last_over_time(shardscope_job_wait_seconds_total[2m]) > 0 or run:shardscope_ranks:expected == 1),
+      "basis", "waiting", "", "")) or on (run) (label_replace(run:shardscope_ranks:live and on (run) last_over_time(shardscope_device_idle_seconds_total[2m])
       > 0, "basis", "GPU idle, at least", "", "")) or on (run) (label_replace(run:shardscope_ranks:live,
       "basis", "waiting, at least", "", ""))))
   - record: rank:shardscope_leak:bytes_per_second

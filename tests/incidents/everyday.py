@@ -60,11 +60,11 @@ def everyday_rank(job, number, store, relay, counted):
     )
     text = iter(DataLoader(mixed.map(tokenize).pack(100, split=False), 4))
     next(text)
-    read_a_shard()  # a histogram has no series before its first value, and no rate before its second
     seen(job, 'count(count_over_time(shardscope_samples_total{RUN, dataset="leased"}[1m]) > 1) == 3')
 
     counted.wait()
     counted.wait()
+    read_a_shard()  # a histogram has no series before its first value, and no rate before its second
     loader = DataLoader(dataset, batch_size=4, num_workers=1, multiprocessing_context="fork")
     for _ in itertools.chain(loader, loader, DataLoader(leased, batch_size=4)):
         next(text)

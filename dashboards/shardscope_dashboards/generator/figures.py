@@ -157,8 +157,8 @@ LOST = _record(
 )
 GPUS_IDLE = _record("run:shardscope_lost_gpus:count", f"{_SUMMED} * {RANKS} or 0 * {RANKS_LIVE}")
 
-_EXACT = f"{RANKS_LIVE} and on (run) ({c.JOB_WAIT.name} > 0 or {RANKS} == 1)"
-_ON_DEVICE = f"on (run) {c.DEVICE_IDLE.name} > 0"
+_EXACT = f"{RANKS_LIVE} and on (run) ({RECENT.over('last_over_time', c.JOB_WAIT.name)} > 0 or {RANKS} == 1)"
+_ON_DEVICE = f"on (run) {RECENT.over('last_over_time', c.DEVICE_IDLE.name)} > 0"
 BASIS = _record(
     "run:shardscope_lost_basis:info",
     aggregate(
