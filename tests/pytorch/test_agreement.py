@@ -12,7 +12,7 @@ def test_real_ranks_end_an_epoch_together_and_count_what_that_costs(tmp_path):
     job = torchrun(
         Path(__file__).with_name("agreement_job.py"), 2, folder, env={"SHARDSCOPE_OVERDUE_SECONDS": 1}
     )
-    ranks = json.loads(job.stdout)
+    ranks = json.loads(job.stdout.splitlines()[-1])  # some versions of gloo print too
     kept = {n for n in range(200) if n % 7 or n < 100}
     for case in ("drop 2", "drop 0", "pad 2", "pad 0"):
         (first, second), skipped, repeated = zip(*(rank[case] for rank in ranks), strict=True)

@@ -90,7 +90,7 @@ def test_faults_change_nothing_and_each_is_counted(url, store):
 
 
 LEAVE_EARLY = """
-import threading, time, warnings, psutil, shardscope
+import multiprocessing, threading, time, warnings, psutil, shardscope
 warnings.simplefilter("ignore", UserWarning)
 
 def leftovers():
@@ -98,7 +98,11 @@ def leftovers():
     threads = sorted(t.name for t in threading.enumerate())
     if "shardscope-peers" in threads:  # one for the life of the process, from its first batch on
         threads.remove("shardscope-peers")
-    return threads, me.net_connections("tcp"), me.children()
+    workers = me.children(recursive=True)
+    if multiprocessing.get_start_method() == "forkserver":  # its server and tracker stay
+        direct = me.children()
+        workers = [each for each in workers if each not in direct]
+    return threads, me.net_connections("tcp"), workers
 
 dataset = shardscope.StreamingDataset("s3://bucket/train/", watchdog=shardscope.Watchdog(stall_seconds=60),
                                       read_ahead=shardscope.ReadAhead(range_bytes=50_000))

@@ -171,7 +171,7 @@ def _opened(data: bytes) -> tuple[Any, Any]:
     stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
     if stream is None or stream.codec_context is None:
         problem = "The file has no stream of video that FFmpeg can decode."
-    elif not 0 < stream.width * stream.height <= MAX_PIXELS:
+    elif not 0 < stream.codec_context.width * stream.codec_context.height <= MAX_PIXELS:
         problem = f"The video is damaged, or its frames are over the limit of {MAX_PIXELS:,} pixels."
     else:
         return container, stream
