@@ -39,7 +39,7 @@ def show_error(call):
 refresh = shardscope.Refresh(assumed_lifetime_seconds=0.4, grace_seconds=0, expired_seconds=0.2)
 for source in ("s3://bucket/train/", signed.format("train/0.tar")):
     dataset = shardscope.StreamingDataset(source, credentials=careless, refresh=refresh)
-    loader = shardscope.DataLoader(dataset, batch_size=2, num_workers=1)
+    loader = shardscope.DataLoader(dataset, batch_size=2, num_workers=1, multiprocessing_context="fork")
     batches = iter(loader)
     print(next(batches)["__key__"], json.dumps(loader.state_dict()), len(list(batches)))
     print(repr(dataset), repr(loader), careless())

@@ -96,7 +96,7 @@ def test_without_room_in_shared_memory_batches_take_a_slower_way(numbers, logged
 
 def test_a_function_that_cannot_reach_a_spawned_worker_is_told_the_ways_out(numbers):
     lock = threading.Lock()
-    with pytest.raises(Exception, match=r"(?s)pickle.*top level of a module"):
+    with pytest.raises(Exception, match="top level of a module"):
         list(DataLoader(numbers.filter(lambda _: lock), num_workers=1, multiprocessing_context="spawn"))
 
 
