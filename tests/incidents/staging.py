@@ -78,7 +78,7 @@ class Job:
         """The verdict leaves out the start, which on a busy machine is long beside so short a job."""
         options = {"multiprocessing_context": "fork", "collate_fn": list, **options}
         for number, _ in enumerate(self.timed(DataLoader(dataset, 4, num_workers=workers, **options))):
-            if number == 2:
+            if number == max(2, workers):  # every worker has started by now
                 self.warm = shardscope.diagnose()
             at_batch(number)
             time.sleep(step)
