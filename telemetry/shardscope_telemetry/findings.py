@@ -1,5 +1,6 @@
 """What a verdict names and metrics cannot hold: objects, samples, lines of code, and how the job ended."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -83,9 +84,9 @@ class Ending(NamedTuple):
 # By their text, since torch raises RuntimeError for everything, and we do not import the loader's errors.
 _CAUSES_OF_ERRORS = {
     "credentials": r"^CredentialsError",
-    "throttled": r"^UnavailableError.*(throttl|Slow ?Down|\b429\b)",
+    "throttled": r"^UnavailableError.*(throttl|Slow ?Down|HTTP 429)",
     "outage": r"^UnavailableError",
-    "shared_memory": r"^RuntimeError.*(shared memory|</torch_)",
+    "shared_memory": r"^RuntimeError.*(workers are out of shared memory|</torch_)",  # a GPU has its own kind
     "worker_died": r"^(WorkerDiedError|KillingSampleError|RuntimeError: DataLoader worker \(pid)",
     "memory": r"^MemoryError",
     "hang": r"^RuntimeError: DataLoader timed out",
@@ -97,9 +98,12 @@ _URL = re.compile(r"\b[a-z][a-z0-9]{0,15}://\S*[^\s.,:;)]")
 def ending_of(error: BaseException, time: float, dataset: str = "") -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return Ending("signal", time, signal="SIGINT")
-    text = " ".join([f"{type(error).__name__}: {error}", *map(str, getattr(error, "__notes__", ()))])
+    text = type(error).__name__
+    with contextlib.suppress(Exception):  # a faulty `__str__` must not replace the user's error with another
+        text = " ".join([f"{text}: {error}", *map(str, getattr(error, "__notes__", ()))])
     text = redact(text)[:_MAX_ERROR_CHARACTERS]
-    cause = next((name for name, sign in _CAUSES_OF_ERRORS.items() if re.search(sign, text, re.S)), "none")
+    words = _URL.sub("", text)  # an object may have any name
+    cause = next((name for name, sign in _CAUSES_OF_ERRORS.items() if re.search(sign, words, re.S)), "none")
     if named := _SAMPLE.search(text):
         return Ending("failed", time, text, cause, dataset, named[1].strip("'\""), named[2])
     url = _URL.search(text)

@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from shardscope.cli.top_view import view
-from shardscope.cli.top_watch import Row
+from shardscope.cli.top_watch import Row, slowest
 from tests.support import free_port, service
 from tests.support.cli import run_cli
 from tests.telemetry.jobs import source
@@ -94,6 +94,14 @@ def test_a_dead_rank_is_shown_beside_live_ones_and_names_stay_text(urls):
     assert f"{dead}/metrics does not answer" in shown and "Slowest: rank 1" in shown
     assert "…s-node-0042" in shown and "2.0% padding, 25% filtered out" in shown
     assert "[red]job\\x1b[2J" in shown and "\x1b" not in shown
+
+
+def test_a_rank_that_waits_in_the_loader_for_another_is_not_the_slowest():
+    def row(cause, share):
+        return Row(**dict.fromkeys(Row.__annotations__) | {"cause": cause, "waiting_share": share})
+
+    assert slowest([row("other_rank", 0.52), row("throttled", 0.5)]).cause == "throttled"
+    assert slowest([row("other_rank", 0.52), row("none", 0.01)]).cause == "other_rank"
 
 
 def test_the_largest_figures_fit_80_columns_whole():

@@ -126,6 +126,7 @@ def test_tls_checks_the_collectors_certificate_and_shows_the_clients(send, proto
     with mutual_tls_server(protocol, authority) as address:
         common = {"endpoint": f"https://{address}", "protocol": protocol}
         assert send(**common, **files)
+        assert send(endpoint=f"https://me:pw@{address}", protocol=protocol, **files)
         assert not send(**common, timeout=0.7, certificate=files.pop("certificate"))
         assert not send(**common, timeout=0.7, **files)
         with pytest.raises(ValueError, match="OTEL_EXPORTER_OTLP_CERTIFICATE must be"):

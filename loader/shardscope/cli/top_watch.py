@@ -184,6 +184,8 @@ def _has_restarted(interval: Ledger) -> bool:
 
 
 def slowest(rows: list[Row]) -> Row | None:
-    """The rank that waits most, since the others wait for it inside their steps."""
+    """The rank that holds the others up: the one that waits most, for a cause of its own if any has one."""
     timed = [row for row in rows if row.waiting_share is not None]
-    return max(timed, key=lambda row: row.waiting_share or 0, default=None)
+    return max(
+        timed, key=lambda row: (row.cause not in ("other_rank", "none"), row.waiting_share or 0), default=None
+    )

@@ -123,7 +123,12 @@ def _grpc(signal: str, compression: str) -> Post:
 
     url = otlp_endpoint(signal)
     parts = urlsplit(url)
-    target = parts.netloc if parts.scheme in ("http", "https") else url
+    target, login = url, {}
+    if parts.scheme in (
+        "http",
+        "https",
+    ):  # gRPC would take a login for part of the host, and show it in errors
+        target, login = parts.netloc.rpartition("@")[2], _login(url, "basic_auth")
     insecure = _setting(signal, "INSECURE").lower() or str(parts.scheme == "http").lower()
     options = [("grpc.max_reconnect_backoff_ms", 5000)]  # the default would miss a restart for two minutes
     method = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(compression)
@@ -133,7 +138,7 @@ def _grpc(signal: str, compression: str) -> Post:
         files = (path and Path(path).read_bytes() for path in _tls_files(signal))
         channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options, method)
     export = channel.unary_unary(f"/opentelemetry.proto.collector.{_GRPC_SERVICES[signal]}/Export")
-    metadata = tuple(_headers(signal).items())
+    metadata = tuple((login | _headers(signal)).items())
 
     def post(request: bytes, timeout: float) -> None:
         try:
