@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shardscope_telemetry.process import PerProcess
 
 
-class Setup(NamedTuple):
+class LoaderSettings(NamedTuple):
     """The settings in force, which advice is computed from."""
 
     workers: int = 0
@@ -25,7 +25,7 @@ class Setup(NamedTuple):
 class Loaders:
     def __init__(self) -> None:
         self.workers: dict[str, int] = {}
-        self.setups: dict[str, Setup] = {}
+        self.setups: dict[str, LoaderSettings] = {}
         self.parts = defaultdict[str, set[str]](set)  # a mix's datasets, or the loaders inside a watched one
 
     def family(self, dataset: str) -> set[str]:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 from shardscope_telemetry.catalogue import EPOCH, METRICS
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.loaders import Setup
+from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.steps import Steps
 from shardscope_telemetry.troubles import Trouble, Troubles
 from shardscope_telemetry.wire import quick_json
@@ -85,9 +85,8 @@ class Timings(NamedTuple):
     time: float
     clock: float
     batches: Sequence[tuple[str, int, float, float, float]]  # dataset, number, asked, received, done with
-    stays: Sequence[
-        tuple[str, int, str, float, float, str, str]
-    ]  # dataset, worker, stage, from, to, URL, sample
+    # dataset, worker, stage, from, to, URL, sample
+    stays: Sequence[tuple[str, int, str, float, float, str, str]]
     stages: Mapping[str, float]  # the workers' seconds so far
     named_stages: Mapping[str, float]
 
@@ -124,7 +123,7 @@ class RankRecord:
     world_size: int | None = None
     gpu_hour_cost: float | None = None
     findings: Sequence[Finding] = ()
-    setups: Mapping[str, Setup] = field(default_factory=dict)  # by dataset
+    setups: Mapping[str, LoaderSettings] = field(default_factory=dict)  # by dataset
     steps: Sequence[Steps] = ()  # of each loader
     troubles: Sequence[Trouble] = ()
     # Nor has one of version 2 these.
@@ -231,7 +230,7 @@ def record_of(totals: Mapping[str, Any], folder: Path | None) -> RankRecord:
         world_size=totals.get("world_size") and int(totals["world_size"]),
         gpu_hour_cost=totals.get("gpu_hour_cost") and float(totals["gpu_hour_cost"]),
         findings=each_of(Finding, "findings"),
-        setups={name: built(Setup, each) for name, each in totals.get("setups", {}).items()},
+        setups={name: built(LoaderSettings, each) for name, each in totals.get("setups", {}).items()},
         steps=[each._replace(losses=_Losses(each.losses)) for each in each_of(Steps, "steps")],
         troubles=each_of(Trouble, "troubles") if "troubles" in totals else _troubles_in_spans(folder),
         workers=each_of(Sighting, "workers"),

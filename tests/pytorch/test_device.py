@@ -70,8 +70,8 @@ def values(batch):
 
 
 def until_next_is_ready():
-    makers = [each for each in live.get().makers if each.number is not None]
-    wait_until(lambda: all(each.ready() for each in makers))
+    producers = [each for each in live.get().producers if each.number is not None]
+    wait_until(lambda: all(each.ready() for each in producers))
 
 
 def of_every_shape(samples):

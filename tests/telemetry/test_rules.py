@@ -8,7 +8,7 @@ from shardscope_telemetry import steps
 from shardscope_telemetry.collect.causes import Read, Store, lacks_cores, storage_cause
 from shardscope_telemetry.collect.growth import MemoryHistory, Reading
 from shardscope_telemetry.explain.facts import Capacity
-from shardscope_telemetry.loaders import Setup
+from shardscope_telemetry.loaders import LoaderSettings
 
 QUICK = [Read(f"ok-{number}", 0.02, 1000, True) for number in range(20)]
 STALE = [read._replace(recent=False) for read in QUICK]
@@ -37,7 +37,7 @@ def test_workers_that_sleep_do_not_lack_cores_however_many_they_are():
 
 @pytest.mark.parametrize(("partitions", "needed"), [(None, 5), (8, 8), (12, 6), (4, None)])
 def test_the_workers_needed_count_whole_partitions(partitions, needed):
-    assert Capacity(4.5, 1, 16, Setup(workers=2, partitions=partitions)).workers_needed == needed
+    assert Capacity(4.5, 1, 16, LoaderSettings(workers=2, partitions=partitions)).workers_needed == needed
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def device_at(where: torch.device | None) -> Device | None:
     return _gpu(torch.cuda.current_device() if where.index is None else where.index)
 
 
-class InUse:
+class DeviceFinder:
     """Finds the GPU whose idle time is measured. It starts neither CUDA nor a context on another GPU."""
 
     def __init__(self, chosen: Device | None = None) -> None:

@@ -22,9 +22,9 @@ from shardscope.plan.receipt import Receipt
 from shardscope.pytorch import commits, cuda
 from shardscope.pytorch.ballot import StoreBallot, ballot_for
 from shardscope.pytorch.dataset import StreamingDataset, core_of, runs_as_it_is
+from shardscope.pytorch.executor import Executor, seeds_batches
 from shardscope.pytorch.exiting import closed_at_exit
-from shardscope.pytorch.placing import Parcel, Placing, checked_device
-from shardscope.pytorch.running import Running, seeds_batches
+from shardscope.pytorch.mover import BatchMover, PendingBatch, checked_device
 from shardscope_telemetry.emit import trainer, watched
 
 
@@ -97,7 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             commits.compare(core)
         self.process_group, self.device = process_group, checked_device(device)
         self._tracker: Tracker | None = None
-        self._running, self._plain_passes = Running(), 0
+        self._executor, self._plain_passes = Executor(), 0
         self._accelerated: accelerate.Accelerated | None = None
         if core and runs_as_it_is(dataset):
             self._tracker = Tracker(core, 1, self.batch_size or 1, self.drop_last)
@@ -239,34 +239,34 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if tracker.resuming:
             tracker.follow(running)
         name, epoch = running.pipeline.name, running.state.epoch
-        placing = Placing(checked_device(self.device), self.pin_memory, from_workers=self.num_workers > 0)
-        batches = self._batches(tracker, running, placing if placing.has_work else None)
+        mover = BatchMover(checked_device(self.device), self.pin_memory, from_workers=self.num_workers > 0)
+        batches = self._batches(tracker, running, mover if mover.has_work else None)
         timed = trainer.timed_pass(
             batches,
             name,
             epoch,
             running.delivered_all,
             self.num_workers,
-            cuda.InUse(placing.device),
+            cuda.DeviceFinder(mover.device),
             accumulation.batches_per_step(),
         )
-        yield from self._placed(timed, running.delivered_all)
+        yield from self._through_accelerate(timed, running.delivered_all)
 
-    def _placed(self, batches: Iterator[Any], is_last: Callable[[], bool]) -> Iterator[Any]:
+    def _through_accelerate(self, batches: Iterator[Any], is_last: Callable[[], bool]) -> Iterator[Any]:
         return self._accelerated.batches(batches, is_last) if self._accelerated else batches
 
-    def _deliveries(self, running: Pass, placing: Placing | None = None) -> Generator[Delivery, None, None]:
+    def _deliveries(self, running: Pass, mover: BatchMover | None = None) -> Generator[Delivery, None, None]:
         run, ballot = (
-            functools.partial(self._running.deliveries, self, running.pipeline, placing),
+            functools.partial(self._executor.deliveries, self, running.pipeline, mover),
             self._ballot(running),
         )
         with ballot.attended() if ballot else contextlib.nullcontext():
             seeding = seeds_batches(self, running.pipeline)
-            yield from running.batches(run, seeding, ballot, placing.hand_over if placing else None)
+            yield from running.batches(run, seeding, ballot, mover.hand_over if mover else None)
 
-    def _batches(self, tracker: Tracker, running: Pass, placing: Placing | None) -> Iterator[Any]:
+    def _batches(self, tracker: Tracker, running: Pass, mover: BatchMover | None) -> Iterator[Any]:
         epoch_choices = tracker.dataset.epoch_choices
-        with contextlib.closing(self._deliveries(running, placing)) as deliveries:
+        with contextlib.closing(self._deliveries(running, mover)) as deliveries:
             for delivery in deliveries:
                 if not tracker.resuming:  # a state that is loaded inside the loop is for the next pass
                     tracker.follow(running)
@@ -277,11 +277,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _plain_pass(self) -> Iterator[Any]:
         core = core_of(self.dataset) if isinstance(self.dataset, StreamingDataset) else None
-        placing = Placing(checked_device(self.device), pin_memory=False, from_workers=self.num_workers > 0)
+        mover = BatchMover(checked_device(self.device), pin_memory=False, from_workers=self.num_workers > 0)
 
         def batches() -> Iterator[Any]:
             made = super(DataLoader, self).__iter__()  # torch pins them, if it is asked to
-            yield from (placing.hand_over(Parcel(each)) for each in made) if placing.has_work else made
+            yield from (mover.hand_over(PendingBatch(each)) for each in made) if mover.has_work else made
             self._plain_passes += 1
             if core:
                 core.move_to(core.epoch + 1)
@@ -292,7 +292,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             name,
             self._plain_passes,
             workers=self.num_workers,
-            device=cuda.InUse(placing.device),
+            device=cuda.DeviceFinder(mover.device),
             batches_per_step=accumulation.batches_per_step(),
         )
-        return self._placed(timed, lambda: False)
+        return self._through_accelerate(timed, lambda: False)

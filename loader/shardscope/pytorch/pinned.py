@@ -34,7 +34,7 @@ class PinnedStock:
         return [None if each is None else each[:size] for size, each in zip(sizes, found, strict=True)]
 
     def refill(self) -> None:
-        """For one batch."""
+        """Allocate again what the oldest batch took or lacked."""
         fresh = [allocate(size) for size in self._owed.popleft()] if self._owed else []
         with self._lock:
             self._spare += fresh

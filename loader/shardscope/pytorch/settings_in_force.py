@@ -7,14 +7,14 @@ from torch.utils.data import DataLoader
 from shardscope.pipeline.definition import Pipeline
 from shardscope.plan.deal import Layout
 from shardscope_telemetry.emit import trainer
-from shardscope_telemetry.loaders import Setup
+from shardscope_telemetry.loaders import LoaderSettings
 
 
 def describe(loader: DataLoader[Any], pipeline: Pipeline, layout: Layout) -> None:
     sources = [each.source for each in pipeline.inputs]
     client = min((each.client for each in sources), key=lambda each: each.read_ahead.connections)
     unsplit = [len(each.files) for each in sources if each.manifest is None]
-    setup = Setup(
+    setup = LoaderSettings(
         workers=min(loader.num_workers, layout.workers),
         partitions=layout.workers if pipeline.partitions else None,
         shards=max(min(unsplit) // layout.ranks, 1) if unsplit else None,

@@ -13,13 +13,13 @@ from shardscope_telemetry.emit.watched import classified
 T = TypeVar("T")
 
 
-def _of_the_training() -> dict[str, Any]:
+def _torch_options() -> dict[str, Any]:
     if "torch" not in sys.modules:  # which takes seconds to import
         return {}
     from shardscope.integrations import accumulation
     from shardscope.pytorch import cuda
 
-    return {"device": cuda.InUse(), "batches_per_step": accumulation.batches_per_step()}
+    return {"device": cuda.DeviceFinder(), "batches_per_step": accumulation.batches_per_step()}
 
 
 class Watched(Generic[T]):
@@ -35,7 +35,7 @@ class Watched(Generic[T]):
             return iter(self._loader)
         self._passes += 1
         return timed_pass(
-            classified(self._loader, self._name), self._name, self._passes - 1, **_of_the_training()
+            classified(self._loader, self._name), self._name, self._passes - 1, **_torch_options()
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -61,7 +61,7 @@ class Pool:
                     self._start(assign)
                 worker = self._workers[turns[0] % count]
                 if not (in_order and worker.inbox.items):
-                    trainer.awaits(worker.monitor.maker, worker.number in deaths.in_a_row)
+                    trainer.awaits(worker.monitor.producer, worker.number in deaths.in_a_row)
                     worker = self._wait(
                         [worker] if in_order else [self._workers[each % count] for each in turns], timeout
                     )

@@ -29,7 +29,7 @@ class Circumstances:
     ) -> None:
         self.dataset, self._names, self._totals, self._processes = dataset, names, totals, processes
         self._window, self._history, self._cores = window, history, cores
-        self._stretches = [each for each in stretches if each.maker.dataset == dataset]
+        self._stretches = [each for each in stretches if each.producer.dataset == dataset]
 
     def stages(self, seen: str, waited: float) -> Iterator[tuple[str, float]]:
         shares = {seen: waited} if seen else causes.share_out(waited, self._workers)

@@ -22,7 +22,7 @@ from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.steps import StepLog, Steps
 from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import Maker, Wait, live
+from shardscope_telemetry.wire.status import Producer, Wait, live
 
 _STORE_STAGES = ("storage", "credentials")
 _PLAIN_CAUSES = {"credentials": "credentials", "startup": "startup", "other_rank": "other_rank"}
@@ -40,10 +40,10 @@ _UNSEEN = _Sight()
 
 
 class Observer:
-    """Not thread-safe, but for `take`."""
+    """Only `take` may be called from any thread."""
 
     def __init__(self, recorder: Recorder, hang_seconds: float) -> None:
-        self.stretches: dict[Maker, Stretch] = {}
+        self.stretches: dict[Producer, Stretch] = {}
         self.hold_ups: dict[tuple[int, int], Stretch] = {}  # of waits for workers that are not ours
         self._longest = defaultdict[str, float](float)  # wait, by dataset
         self.usage = Usage(recorder)
@@ -66,9 +66,11 @@ class Observer:
         now, current = time.perf_counter(), live.get()
         before = self.stretches
         self.stretches = {
-            each: stretches.follow(each, before.get(each), now) for each in current.makers.copy()
+            each: stretches.follow(each, before.get(each), now) for each in current.producers.copy()
         }
-        ended = [stretch for maker, stretch in before.items() if self.stretches.get(maker) is not stretch]
+        ended = [
+            stretch for producer, stretch in before.items() if self.stretches.get(producer) is not stretch
+        ]
         held_up, self.hold_ups = self.hold_ups, {}
         # Those under way come first, so that none is seen after it has been taken as finished.
         under_way = [wait for each in current.passes.copy() if (wait := each())]
@@ -86,7 +88,7 @@ class Observer:
         ended += [stretch for key, stretch in held_up.items() if self.hold_ups.get(key) is not stretch]
         for stretch in ended:
             if stretch.sample:
-                self._long_calls[stretch.maker.dataset, stretch.together].append(stretch.seconds)
+                self._long_calls[stretch.producer.dataset, stretch.together].append(stretch.seconds)
                 self._keep_as_slow(stretch)
 
     def waited(self) -> float:
@@ -122,12 +124,12 @@ class Observer:
         self, wait: Wait, held_up: Stretch | None, processes: Callable[[], Sequence[ProcessState]]
     ) -> None:
         booked, sight = self._seen.get(wait.key, (0.0, _UNSEEN))
-        maker = wait.maker
-        stretch = self.stretches.get(maker) if maker else None
-        if maker and maker.ended:
+        producer = wait.producer
+        stretch = self.stretches.get(producer) if producer else None
+        if producer and producer.ended:
             sight = _Sight("startup", None, sight.after_death)
-        elif maker and stretch and (stretch.stage or maker.number is not None):
-            sight = _Sight(stretch.stage or "other", stretch, maker.replaces_dead)
+        elif producer and stretch and (stretch.stage or producer.number is not None):
+            sight = _Sight(stretch.stage or "other", stretch, producer.replaces_dead)
             if stretch.seconds >= causes.LEAST_OUTLIER_SECONDS and stretch.stage not in _STORE_STAGES:
                 stretches.fetch_stack(stretch, processes())
         elif not wait.stage and (stretch := self._hold_up(wait, held_up, processes())):
@@ -147,7 +149,8 @@ class Observer:
         if (
             found
             and before
-            and (before.maker.pid, before.url, before.sample) == (found.maker.pid, found.url, found.sample)
+            and (before.producer.pid, before.url, before.sample)
+            == (found.producer.pid, found.url, found.sample)
         ):
             before.seconds, before.frames, found = found.seconds, found.frames, before
         if found:
@@ -155,7 +158,7 @@ class Observer:
         return found
 
     def _goes_on(self, stretch: Stretch) -> bool:
-        return self.stretches.get(stretch.maker) is stretch or stretch in self.hold_ups.values()
+        return self.stretches.get(stretch.producer) is stretch or stretch in self.hold_ups.values()
 
     def _digest(self, report: Report) -> None:
         self._window.take(report)
@@ -208,9 +211,9 @@ class Observer:
         return _PLAIN_CAUSES.get(stage) or ("cpu" if known.lacks_cores else "slow_stage")
 
     def _outlier(self, stretch: Stretch, known: Circumstances) -> str | None:
-        maker = stretch.maker
+        producer = stretch.producer
         if stretch.sample:
-            earlier = list(self._long_calls[maker.dataset, stretch.together])
+            earlier = list(self._long_calls[producer.dataset, stretch.together])
             if not self._goes_on(stretch) and stretch.seconds in earlier:
                 earlier.remove(stretch.seconds)
             if not causes.is_outlier(stretch.seconds, known.sample_seconds, earlier, stretch.together):
@@ -227,9 +230,9 @@ class Observer:
 
 
 def finding_of(kind: Kind, stretch: Stretch) -> Finding:
-    maker = stretch.maker
-    where = (maker.number, stretch.url, stretch.subject, stretch.line)
-    return Finding(kind, maker.dataset, stretch.seconds, time.time(), *where, stretch.stage)
+    producer = stretch.producer
+    where = (producer.number, stretch.url, stretch.subject, stretch.line)
+    return Finding(kind, producer.dataset, stretch.seconds, time.time(), *where, stretch.stage)
 
 
 def _death(span: SpanRecord) -> Finding:

@@ -30,8 +30,8 @@ class Overdue:
         due = max(self.limit, 4 * self._told[1] * (self._told[0] == wait.key))
         if wait.seconds < due:
             return
-        own = [each for each in observer.stretches.values() if each.maker.dataset == wait.dataset]
-        own = [each for each in own if each.maker.number is not None] or own
+        own = [each for each in observer.stretches.values() if each.producer.dataset == wait.dataset]
+        own = [each for each in own if each.producer.number is not None] or own
         for stretch in own:
             stretches.fetch_stack(stretch, processes)
         lacks_stack = any(each.sample and each.seconds > 1 and not each.frames for each in own)
@@ -39,28 +39,28 @@ class Overdue:
             return
         self._told = wait.key, wait.seconds
         held_up = observer.hold_ups.get(wait.key)
-        if held_up and held_up.maker.number is not None:
-            wait, own = wait._replace(maker=held_up.maker), [held_up]
+        if held_up and held_up.producer.number is not None:
+            wait, own = wait._replace(producer=held_up.producer), [held_up]
         for stretch in own:
             self._add_span(wait, stretch)
-            if stretch.maker is wait.maker:
+            if stretch.producer is wait.producer:
                 observer.kept.add(finding_of("stall", held_up or stretch)._replace(value=wait.seconds))
         for_others = ["this rank's batch is ready, and another rank's is not"] * (wait.stage == "other_rank")
         doing = "; ".join(for_others or _lines(wait, own, processes))
         warn("A batch is overdue.", dataset=wait.dataset, waited=wait.seconds, doing=doing)
 
     def _add_span(self, wait: Wait, stretch: Stretch) -> None:
-        epoch, now, maker = self._epoch_of(wait.dataset), time.time_ns(), stretch.maker
+        epoch, now, producer = self._epoch_of(wait.dataset), time.time_ns(), stretch.producer
         attributes = {
             "dataset": wait.dataset,
-            "awaited": maker is wait.maker,
+            "awaited": producer is wait.producer,
             "stage": stretch.stage or None,
             "sample": stretch.subject or None,
             "url": stretch.url or None,
             "line": stretch.line or None,
             "stack": stacks.as_text(stretch.frames) or None,
-            "worker": maker.number,
-            "pid": maker.pid,
+            "worker": producer.number,
+            "pid": producer.pid,
         }
         span = SpanRecord(
             name=catalogue.STALL.name,
@@ -81,7 +81,7 @@ class Overdue:
 def _lines(wait: Wait, own: list[Stretch], processes: Sequence[ProcessState]) -> list[str]:
     states = {each.pid: each for each in processes}
     lines = {
-        each.maker.number: _describe(each, states.get(each.maker.pid), each.maker is wait.maker)
+        each.producer.number: _describe(each, states.get(each.producer.pid), each.producer is wait.producer)
         for each in own
     }
     if wait.dataset not in loaders.get().setups:  # the workers are torch's, and only their reports are known
@@ -95,8 +95,8 @@ def _lines(wait: Wait, own: list[Stretch], processes: Sequence[ProcessState]) ->
 
 
 def _describe(stretch: Stretch, state: ProcessState | None, awaited: bool) -> str:
-    number = stretch.maker.number
-    words = [f"{'main' if number is None else f'worker {number}'} (pid {stretch.maker.pid})"]
+    number = stretch.producer.number
+    words = [f"{'main' if number is None else f'worker {number}'} (pid {stretch.producer.pid})"]
     words += [
         f"in {stretch.stage} for {stretch.seconds:.1f} s" if stretch.stage else "idle or in untimed code"
     ]

@@ -1,4 +1,4 @@
-"""Follows what each maker of batches does, from its status, and fetches its stack if it stays there."""
+"""Follows what each producer of batches does, from its status, and fetches its stack if it stays there."""
 
 import contextlib
 import sys
@@ -10,16 +10,16 @@ from shardscope_telemetry import stacks
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
 from shardscope_telemetry.wire.messages import ProcessState
-from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Maker
+from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Producer
 
 SILENT_SECONDS = 3 * EXPORT_INTERVAL
 
 
 @dataclass(eq=False)
 class Stretch:
-    """A maker's time on one thing: a sample, a call for several, or a stay in a stage."""
+    """A producer's time on one thing: a sample, a call for several, or a stay in a stage."""
 
-    maker: Maker
+    producer: Producer
     position: tuple[str, float, int]
     began: float  # perf_counter()
     seconds: float = 0.0
@@ -44,25 +44,25 @@ class Stretch:
         return f"{self.sample} and others" if self.together and self.sample else self.sample
 
 
-def _position(maker: Maker) -> tuple[str, float, int]:
-    status = maker.status
+def _position(producer: Producer) -> tuple[str, float, int]:
+    status = producer.status
     return status.stage, status.numbers[ENTERED], status.in_hand.index[0] if status.in_hand else NO_ITEM
 
 
-def follow(maker: Maker, before: Stretch | None, now: float) -> Stretch:
-    """The stretch that the maker is in: `before` if it has not moved on."""
-    position = stage, entered, index = _position(maker)
+def follow(producer: Producer, before: Stretch | None, now: float) -> Stretch:
+    """The stretch that the producer is in: `before` if it has not moved on."""
+    position = stage, entered, index = _position(producer)
     if before is None or before.position != position:
-        stretch = Stretch(maker, position, now if index >= 0 else entered)
+        stretch = Stretch(producer, position, now if index >= 0 else entered)
         if stage in ("storage", "credentials"):
-            stretch.url = public_url(maker.status.awaited_url)
+            stretch.url = public_url(producer.status.awaited_url)
     else:
         stretch = before
-        # Only of a maker that stands still, which is not in the middle of writing its samples' names.
-        if index != NO_ITEM and not stretch.sample and maker.status.in_hand:
+        # Only of a producer that stands still, which is not in the middle of writing its samples' names.
+        if index != NO_ITEM and not stretch.sample and producer.status.in_hand:
             with contextlib.suppress(Exception):
-                sample, _ = maker.status.in_hand.read()
-                if sample and _position(maker) == position:
+                sample, _ = producer.status.in_hand.read()
+                if sample and _position(producer) == position:
                     stretch.sample, stretch.url = redact(str(sample[0])), public_url(sample[1])
     stretch.seconds = max(now - stretch.began, 0.0)
     return stretch
@@ -70,14 +70,14 @@ def follow(maker: Maker, before: Stretch | None, now: float) -> Stretch:
 
 def fetch_stack(stretch: Stretch, processes: Sequence[ProcessState]) -> None:
     """A worker's reports carry its stack. One that holds the GIL cannot report, and is sent a signal."""
-    maker, frames = stretch.maker, list[stacks.Frame]()
-    state = next((each for each in processes if each.pid == maker.pid), None)
+    producer, frames = stretch.producer, list[stacks.Frame]()
+    state = next((each for each in processes if each.pid == producer.pid), None)
     silence = time.monotonic() - state.heard_at if state else stretch.seconds
-    if maker.thread is not None:
-        frames = stacks.frames_of(sys._current_frames().get(maker.thread))
+    if producer.thread is not None:
+        frames = stacks.frames_of(sys._current_frames().get(producer.thread))
     elif state and silence < min(stretch.seconds, SILENT_SECONDS) and state.stack:
         frames = state.stack
     elif not stretch.frames and min(silence, stretch.seconds) >= SILENT_SECONDS:
-        frames = stacks.frames_in_dump(maker.dump_stacks())
-    if frames and _position(maker) == stretch.position:
+        frames = stacks.frames_in_dump(producer.dump_stacks())
+    if frames and _position(producer) == stretch.position:
         stretch.frames = frames

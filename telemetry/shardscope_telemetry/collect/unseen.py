@@ -9,7 +9,7 @@ from shardscope_telemetry.collect import causes
 from shardscope_telemetry.collect.stretches import SILENT_SECONDS, Stretch
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.wire.messages import ProcessState
-from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM, Maker, Status, Wait, live
+from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM, Producer, Status, Wait, live
 
 
 def hold_up(
@@ -17,7 +17,7 @@ def hold_up(
 ) -> Stretch | None:
     """What the wait is stuck on, if anything stands out. `longest` is the longest wait before it."""
     current, now = live.get(), time.monotonic()
-    ours, family = {each.pid for each in current.makers.copy()}, loaders.get().family(wait.dataset)
+    ours, family = {each.pid for each in current.producers.copy()}, loaders.get().family(wait.dataset)
     # Under `watch()` the loader's name need not be its dataset's, so only other loaders' work is left out.
     theirs = [
         state
@@ -38,11 +38,11 @@ def hold_up(
         state = min(silent, key=lambda each: each.heard_at)
         return _of_worker(wait, state, ("other", 0.0, NO_ITEM), now - state.heard_at)
     # Where workers report a stage, that says what the wait is for.
-    if doing or wait.maker is None or not causes.stands_out(wait.seconds, longest, hang_seconds):
+    if doing or wait.producer is None or not causes.stands_out(wait.seconds, longest, hang_seconds):
         return None
-    frames = stacks.frames_of(sys._current_frames().get(wait.maker.thread or 0))
+    frames = stacks.frames_of(sys._current_frames().get(wait.producer.thread or 0))
     return Stretch(
-        wait.maker,
+        wait.producer,
         ("other", 0.0, NO_ITEM),
         time.perf_counter() - wait.seconds,
         wait.seconds,
@@ -58,7 +58,7 @@ def _of_worker(
     url: str = "",
     sample: str = "",
 ) -> Stretch:
-    maker = Maker(wait.dataset, Status(), state.pid, state.worker)
+    producer = Producer(wait.dataset, Status(), state.pid, state.worker)
     # Without a sample it has fallen silent, and its last stack is from before that.
     frames = state.stack if sample else ()
-    return Stretch(maker, position, time.perf_counter() - seconds, seconds, url, sample, frames)
+    return Stretch(producer, position, time.perf_counter() - seconds, seconds, url, sample, frames)

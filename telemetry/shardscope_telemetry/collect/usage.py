@@ -8,9 +8,9 @@ from shardscope_telemetry import machine
 from shardscope_telemetry.collect.growth import MemoryHistory, Reading
 from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.loaders import Setup, loaders
+from shardscope_telemetry.loaders import LoaderSettings, loaders
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import Maker, live
+from shardscope_telemetry.wire.status import Producer, live
 
 _MACHINE_SECONDS = 2.0
 
@@ -20,47 +20,47 @@ class Usage:
         self.cores = 1.0
         self.leaks: dict[str, Finding] = {}  # each dataset's, as its workers were last seen
         self._recorder = recorder
-        self._histories: dict[Maker, MemoryHistory] = {}
+        self._histories: dict[Producer, MemoryHistory] = {}
         self._datasets: set[str] = set()
         self._known: set[str] = set()
         self._machine_read_at = -_MACHINE_SECONDS
 
     def read(self, totals: Ledger) -> None:
-        now, makers = time.monotonic(), defaultdict[str, list[Maker]](list)
-        for maker in live.get().makers.copy():
-            makers[maker.dataset].append(maker)
+        now, producers = time.monotonic(), defaultdict[str, list[Producer]](list)
+        for producer in live.get().producers.copy():
+            producers[producer.dataset].append(producer)
         for dataset in live.get().batches.copy().keys() - self._known:  # even if its pass is over already
             self._known.add(dataset)
             self._set(metrics.MEMORY_GROWTH, 0, dataset=dataset)
-            makers.setdefault(dataset, [])
-        if makers and now - self._machine_read_at >= _MACHINE_SECONDS:
+            producers.setdefault(dataset, [])
+        if producers and now - self._machine_read_at >= _MACHINE_SECONDS:
             self._machine_read_at, self.cores = now, machine.cores()
             self._set(metrics.CORES, self.cores)
             self._set(metrics.MEMORY_AVAILABLE, machine.available_memory())
-        self._histories = {maker: each for maker, each in self._histories.items() if not maker.ended}
-        for dataset in self._datasets | makers.keys():
-            self._read_loader(dataset, makers[dataset], totals, now)
-        self._datasets = {dataset for dataset, own in makers.items() if own}
+        self._histories = {producer: each for producer, each in self._histories.items() if not producer.ended}
+        for dataset in self._datasets | producers.keys():
+            self._read_loader(dataset, producers[dataset], totals, now)
+        self._datasets = {dataset for dataset, own in producers.items() if own}
 
-    def _read_loader(self, dataset: str, makers: list[Maker], totals: Ledger, now: float) -> None:
-        workers = [maker for maker in makers if maker.number is not None]
+    def _read_loader(self, dataset: str, producers: list[Producer], totals: Ledger, now: float) -> None:
+        workers = [producer for producer in producers if producer.number is not None]
         self._set(metrics.WORKERS, len(workers), dataset=dataset)
-        self._set(metrics.BATCHES_READY, sum(maker.ready() for maker in workers), dataset=dataset)
-        setup, family = loaders.get().setups.get(dataset, Setup()), loaders.get().family(dataset)
-        read = sum(totals.total(metrics.READ_BYTES, dataset=name) for name in family) if makers else 0
+        self._set(metrics.BATCHES_READY, sum(producer.ready() for producer in workers), dataset=dataset)
+        setup, family = loaders.get().setups.get(dataset, LoaderSettings()), loaders.get().family(dataset)
+        read = sum(totals.total(metrics.READ_BYTES, dataset=name) for name in family) if producers else 0
         resident, leaks = 0, []
-        for maker in workers or makers:
-            if (used := machine.memory_of(maker.pid)) is None:
+        for producer in workers or producers:
+            if (used := machine.memory_of(producer.pid)) is None:
                 continue
             resident += used[0] * bool(workers)
-            live.get().memory[dataset, maker.number] = used[0]
-            if live.get().batches.get(dataset) and maker.status.stage != "startup":
-                history = self._histories.setdefault(maker, MemoryHistory())
+            live.get().memory[dataset, producer.number] = used[0]
+            if live.get().batches.get(dataset) and producer.status.stage != "startup":
+                history = self._histories.setdefault(producer, MemoryHistory())
                 history.add(Reading(now, used[1], read / max(len(workers), 1)))
                 if leak := history.leak(2 * setup.budget_bytes + setup.window_bytes):
-                    leaks.append((leak, maker.number))
+                    leaks.append((leak, producer.number))
         self._set(metrics.WORKER_MEMORY, resident, dataset=dataset)
-        if resident or (makers and not workers):
+        if resident or (producers and not workers):
             self._set(metrics.MEMORY_GROWTH, sum(leak.per_second for leak, _ in leaks), dataset=dataset)
             self.leaks.pop(dataset, None)
         if leaks:

@@ -49,7 +49,7 @@ class _Gap:
         return sum(seconds for seconds, _ in self.waits)
 
     def idle(self, until: float | None) -> float | None:
-        """None if it is not known yet. It is worth knowing `until` that time."""
+        """The seconds between the marks, or None if not known yet. Polls the device `until` that time."""
         while not self.clock.has_reached(self.end):
             if until is not None and not self.clock.has_reached(self.start):
                 return 0.0  # the wait is over, and the device is still busy with what came before it
@@ -82,7 +82,7 @@ class Gaps:
             self._fail(error)
 
     def end(self, find: FindDevice, is_last: bool) -> None:
-        """The end of a wait, or of a pass. After a long wait or a pass, nothing is left for later."""
+        """The end of a wait, or of a pass. After a long wait or a pass, all gaps are booked at once."""
         gap, self.open = self.open, None
         if gap:
             self._unread.append(gap)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from shardscope_telemetry.emit import stages
-from shardscope_telemetry.wire.status import CODES, ENTERED, PAGE_BYTES, STAGE, InHand, Maker, Status, live
+from shardscope_telemetry.wire.status import CODES, ENTERED, PAGE_BYTES, STAGE, InHand, Producer, Status, live
 
 # No scheduler sends it, and it does nothing to a process that has yet to set its handler.
 _DUMP_SIGNAL = signal.SIGURG
@@ -25,10 +25,10 @@ class Monitor:
             os.set_blocking(end.fileno(), False)
         numbers = Status(self._page).numbers
         numbers[STAGE], numbers[ENTERED] = CODES["startup"], perf_counter()
-        self.maker: Maker | None = None
+        self.producer: Producer | None = None
 
     def enter(self) -> None:
-        """In the worker's main thread, once it has started another."""
+        """Call in the worker's main thread, once a second thread is running to take the signal."""
         stages.clock().status = Status(self._page, self._in_hand)
         faulthandler.register(_DUMP_SIGNAL, self._workers_end.fileno(), all_threads=True)
         # Another thread takes the signal, so that it interrupts no system call of the user's.
@@ -37,13 +37,13 @@ class Monitor:
     def started(self, dataset: str, number: int, pid: int, ready: Callable[[], int]) -> None:
         self._workers_end.close()
         status = Status(self._page, self._in_hand)
-        self.maker = Maker(dataset, status, pid, number, ready=ready, dump_stacks=self._dump_stacks)
-        live.get().makers.add(self.maker)
+        self.producer = Producer(dataset, status, pid, number, ready=ready, dump_stacks=self._dump_stacks)
+        live.get().producers.add(self.producer)
 
     def close(self) -> None:
-        if maker := self.maker:
-            live.get().makers.discard(maker)
-            maker.ready, maker.dump_stacks, maker.ended = int, str, True
+        if producer := self.producer:
+            live.get().producers.discard(producer)
+            producer.ready, producer.dump_stacks, producer.ended = int, str, True
         self._dumps.close()
         self._workers_end.close()
 
@@ -51,8 +51,8 @@ class Monitor:
         with contextlib.suppress(OSError):
             with contextlib.suppress(BlockingIOError):
                 return os.read(self._dumps.fileno(), 1 << 16).decode(errors="replace")
-            if self.maker:  # the pipe is empty and still open, so the pid is still the worker's
-                os.kill(self.maker.pid, _DUMP_SIGNAL)
+            if self.producer:  # the pipe is empty and still open, so the pid is still the worker's
+                os.kill(self.producer.pid, _DUMP_SIGNAL)
         return ""
 
 

@@ -28,8 +28,8 @@ from shardscope_telemetry.emit import events, profiler, stages
 from shardscope_telemetry.emit.idle import FindDevice, Gaps, no_device
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.findings import ending_of
-from shardscope_telemetry.loaders import Setup, loaders
-from shardscope_telemetry.wire.status import Maker, Wait, live
+from shardscope_telemetry.loaders import LoaderSettings, loaders
+from shardscope_telemetry.wire.status import Producer, Wait, live
 
 T = TypeVar("T")
 
@@ -57,12 +57,12 @@ class _Timer:
         )
         self._live, self._clock = live.get(), stages.clock()
         self._live.batches.setdefault(dataset, 0)
-        self._own_thread = Maker(dataset, self._clock.status, os.getpid(), thread=threading.get_ident())
+        self._own_thread = Producer(dataset, self._clock.status, os.getpid(), thread=threading.get_ident())
         self._serial, self._number = next(_serials), 0  # of this pass, and of its wait
         self._range: Any = None
-        self.awaited: Maker | None = None
+        self.awaited: Producer | None = None
         self.known_stage = ""  # of the wait under way
-        self._live.makers.add(self._own_thread)
+        self._live.producers.add(self._own_thread)
         self._live.passes.add(self._wait)
         self._seconds = 0.0  # of the wait or step under way
         self._hidden = 0.0  # waiting that the device worked through, and that no step has taken yet
@@ -109,19 +109,19 @@ class _Timer:
             self._line.gaps.end(self._device, is_last=True)
         self._steps.row[-1] += max(self._hidden, 0.0)
         self._live.passes.discard(self._wait)
-        self._live.makers.discard(self._own_thread)
+        self._live.producers.discard(self._own_thread)
         self._own_thread.ended = True
         self._live.on_pass_end()
 
     def _wait(self) -> Wait | None:
         """The wait under way, for another thread."""
-        number, maker, stage, step = self._number, self.awaited, self.known_stage, self._step()
+        number, producer, stage, step = self._number, self.awaited, self.known_stage, self._step()
         seconds, gaps = self.current_wait(), self._line.gaps
         unsure = gaps.unsure_seconds if gaps.open else 0.0
         if not seconds or number != self._number:
             return None
         key = self._serial, number
-        return Wait(key, self._dataset, step, seconds, stage, maker or self._own_thread, unsure)
+        return Wait(key, self._dataset, step, seconds, stage, producer or self._own_thread, unsure)
 
     def _step(self) -> int:
         return self._live.step(self._dataset)
@@ -184,7 +184,7 @@ def _waiting_timer() -> _Timer | None:
     return line.waiting[-1] if line and line.waiting else None
 
 
-def awaits(worker: Maker | None, replaces_dead: bool) -> None:
+def awaits(worker: Producer | None, replaces_dead: bool) -> None:
     """The wait under way is for this worker's batch."""
     if worker and (timer := _waiting_timer()):
         timer.awaited, timer.known_stage, worker.replaces_dead = worker, "", replaces_dead
@@ -196,7 +196,7 @@ def waits_for(what: Literal["startup", "other_rank"]) -> None:
         timer.awaited, timer.known_stage = None, what
 
 
-def describe(dataset: str, setup: Setup) -> None:
+def describe(dataset: str, setup: LoaderSettings) -> None:
     """The settings in force for the pass that is starting."""
     loaders.get().setups[dataset], loaders.get().workers[dataset] = setup, setup.workers
 

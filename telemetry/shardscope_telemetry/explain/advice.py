@@ -8,7 +8,7 @@ from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.facts import Capacity, Facts, capacity, is_idle_loop
 from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.loaders import Setup
+from shardscope_telemetry.loaders import LoaderSettings
 
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 _MIB = 1 << 20
@@ -24,7 +24,7 @@ def advice_for(
 ) -> Iterator[str]:
     setup = facts.setup(ledger)
     if cause in ("slow_stage", "cpu"):
-        yield from _more_hands(capacity(ledger, setup), cause, ledger.total(metrics.CORES))
+        yield from _more_workers_or_cores(capacity(ledger, setup), cause, ledger.total(metrics.CORES))
         if named_stage:
             yield f"a cheaper {named_stage}, or running it once when the dataset is written"
         else:
@@ -40,10 +40,10 @@ def advice_for(
     else:
         if cause == "slow_object" and ledger.total(metrics.RETRIES) + ledger.total(metrics.RECONNECTS):
             yield "shardscope doctor URL: requests failed or crawled, so the fault may be the network's"
-        yield from _mend(cause, facts, setup)
+        yield from _for_incident(cause, facts, setup)
 
 
-def _more_hands(found: Capacity | None, cause: str, cores: float) -> Iterator[str]:
+def _more_workers_or_cores(found: Capacity | None, cause: str, cores: float) -> Iterator[str]:
     if found is None:
         if cause == "cpu":
             yield "more cores for this rank"
@@ -83,7 +83,7 @@ def _more_hands(found: Capacity | None, cause: str, cores: float) -> Iterator[st
         yield f"shardscope index: there is work for {wanted} workers, and shards for {setup.shards}"
 
 
-def _more_bandwidth(ledger: Ledger, setup: Setup | None) -> Iterator[str]:
+def _more_bandwidth(ledger: Ledger, setup: LoaderSettings | None) -> Iterator[str]:
     faults = ledger.total(metrics.RETRIES) + ledger.total(metrics.RECONNECTS)
     if faults > 0.05 * ledger.total(metrics.OPERATIONS):
         yield "shardscope doctor URL: many requests failed or crawled, and the log says how"
@@ -109,7 +109,7 @@ def _more_bandwidth(ledger: Ledger, setup: Setup | None) -> Iterator[str]:
         yield "a faster link to the store, which shardscope doctor URL measures"
 
 
-def _fewer_requests(setup: Setup | None) -> Iterator[str]:
+def _fewer_requests(setup: LoaderSettings | None) -> Iterator[str]:
     if setup and setup.connections > 1:
         fewer = _read_ahead(setup, max(setup.connections // 4, 1), setup.budget_bytes)
         yield f"fewer connections than the {setup.connections} that each worker has: {fewer}"
@@ -117,19 +117,19 @@ def _fewer_requests(setup: Setup | None) -> Iterator[str]:
     yield from _cache(setup)
 
 
-def _read_ahead(setup: Setup, connections: int, budget: int) -> str:
+def _read_ahead(setup: LoaderSettings, connections: int, budget: int) -> str:
     sizes = (f"{size >> 20} << 20" if size % _MIB == 0 else size for size in (budget, setup.range_bytes))
     return "read_ahead=shardscope.ReadAhead(connections={}, budget_bytes={}, range_bytes={})".format(
         connections, *sizes
     )
 
 
-def _cache(setup: Setup | None) -> Iterator[str]:
+def _cache(setup: LoaderSettings | None) -> Iterator[str]:
     if setup and not setup.cached:
         yield "a cache for later epochs: cache_dir="
 
 
-def _mend(cause: str, facts: Facts, setup: Setup | None) -> Iterator[str]:
+def _for_incident(cause: str, facts: Facts, setup: LoaderSettings | None) -> Iterator[str]:
     """For the causes that no amount of workers or read-ahead helps."""
     if cause == "outage":
         yield "shardscope doctor URL on this machine, to tell the store's fault from the network's"

@@ -58,7 +58,7 @@ def blame(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> Blame:
     lost, whole = lost_by_cause(ledger, stages, facts), sum(stages.values())
     ranked = sorted(stages.items(), key=lambda each: -each[1])
     split = (f"The waiting went to {listed((STAGE_NAMES[name], seconds) for name, seconds in ranked)}.",)
-    # Storage's causes are weighed together against the others, or a store with several faults would go free.
+    # Storage's causes are summed for the comparison, so that several small faults of one store count as one.
     of_store = {cause: seconds for cause, seconds in lost.items() if cause in STORE_CAUSES}
     among = of_store if sum(of_store.values()) >= max(lost.values()) else lost
     cause = max(among, key=among.__getitem__)

@@ -35,7 +35,8 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         who = "the loader" if found.worker is None and not found.line else words.who(found)
         return f"{who.capitalize()} {state} for {found.value:.0f} s{on}{at}."
     if cause in ("slow_sample", "hang") and (found := facts.first("slow_sample")):
-        sizes = [each.value for each in facts.all("large_sample") if each[5:7] == found[5:7]]
+        large = facts.all("large_sample")
+        sizes = [each.value for each in large if (each.url, each.sample) == (found.url, found.sample)]
         size = f" ({megabytes(sizes[0])})" if sizes and sizes[0] >= 1e5 else ""
         at = f", at {found.line}" if found.line else ""
         return f"The slowest was {words.sample(found)}{size}, which took {words.lasting(found.value)}{at}."
@@ -80,8 +81,8 @@ def details(cause: str, ledger: Ledger, stats: Stats, facts: Facts) -> Iterator[
 
 def headroom(found: Capacity | None) -> Iterator[str]:
     if found and found.setup.workers:
-        hands = min(found.setup.workers, found.most_useful_workers)
-        if (times := hands / max(found.load, 1e-3)) >= 1.1:
+        useful = min(found.setup.workers, found.most_useful_workers)
+        if (times := useful / max(found.load, 1e-3)) >= 1.1:
             faster = "over 100" if times > 100 else f"{times:.1f}"
             yield (
                 f"Headroom: the loader could feed steps {faster} times as fast. "

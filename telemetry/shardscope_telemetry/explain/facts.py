@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.findings import Ending, Finding, Kind, ranked
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.loaders import Setup
+from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.steps import JobLoss
 from shardscope_telemetry.totals import by_label
 
-_LEAST_STEP_SHARE = (
-    0.002  # of the workers' time; below it, the loop does nothing that workers could keep up with
-)
+# A loop whose steps take less than this share of the workers' time is so fast that no workers could keep up.
+_LEAST_STEP_SHARE = 0.002
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,12 @@ class Facts:
     """What is known of a rank besides its totals. From `/metrics` alone, that is nothing."""
 
     findings: Sequence[Finding] = ()
-    setups: Mapping[str, Setup] = field(default_factory=dict)
+    setups: Mapping[str, LoaderSettings] = field(default_factory=dict)
     ending: Ending | None = None
     job: JobLoss | None = None
     rank: int = 0
     world_size: int = 1
-    time: float = 0.0  # of the latest of them
+    time: float = 0.0  # when these facts were last updated
 
     def all(self, kind: Kind) -> list[Finding]:
         return ranked(each for each in self.findings if each.kind == kind)
@@ -34,7 +33,7 @@ class Facts:
     def first(self, kind: Kind) -> Finding | None:
         return next(iter(self.all(kind)), None)
 
-    def setup(self, ledger: Ledger) -> Setup | None:
+    def setup(self, ledger: Ledger) -> LoaderSettings | None:
         """Of the loader that was waited for most, if it is ours."""
         return self.setups.get(next(iter(by_label(ledger, metrics.TRAINER_WAIT, "dataset")), ""))
 
@@ -46,7 +45,7 @@ class Capacity:
     load: float  # workers kept busy all the time
     cpu_share: float | None  # of a worker's busy time; None without workers
     cores: float | None
-    setup: Setup
+    setup: LoaderSettings
 
     @property
     def workers_needed(self) -> int | None:
@@ -68,7 +67,7 @@ class Capacity:
         return min(by_cores, self.setup.partitions or math.inf, self.setup.shards or math.inf)
 
 
-def capacity(ledger: Ledger, setup: Setup | None) -> Capacity | None:
+def capacity(ledger: Ledger, setup: LoaderSettings | None) -> Capacity | None:
     """None for a loader that is not ours, or before a step has been timed."""
     total, stages = ledger.total, by_label(ledger, metrics.STAGE_SECONDS, "stage")
     batches, stepped = total(metrics.BATCHES), total(metrics.TRAINER_STEP)

@@ -45,7 +45,7 @@ def listed(times: Iterable[tuple[str, float]]) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{round(number, 1):g} {noun}{'s' * (number != 1)}"
+    return f"{round(number, 1):g} {noun}{'s' * (round(number, 1) != 1)}"
 
 
 def megabytes(size: float) -> str:

@@ -1,4 +1,4 @@
-"""What each maker of batches is doing this instant, where the rank can see it without asking.
+"""What each producer of batches is doing this instant, where the rank can see it without asking.
 
 A worker's status is in shared memory, so it can be read while the worker is stuck in native code.
 """
@@ -53,8 +53,8 @@ class Status:
 
 
 @dataclass(eq=False)
-class Maker:
-    """A worker of ours, or without a `number` the trainer's own thread."""
+class Producer:
+    """What makes batches: a worker of ours or, if `number` is None, the trainer's own thread."""
 
     dataset: str
     status: Status
@@ -75,7 +75,7 @@ class Wait(NamedTuple):
     step: int
     seconds: float
     stage: str = ""  # where the trainer itself knows it, or "other_rank"
-    maker: Maker | None = None
+    producer: Producer | None = None
     unsure: float = 0.0  # the seconds at its start that a device may turn out to have worked through
 
 
@@ -94,7 +94,7 @@ class Live:
     """What a rank's training threads leave for its observer."""
 
     def __init__(self) -> None:
-        self.makers: set[Maker] = set()
+        self.producers: set[Producer] = set()
         self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
         # The fields of a `Wait`, and the seconds that it cost.
         self.finished_waits: deque[tuple[tuple[Any, ...], float]] = deque(maxlen=1 << 16)
@@ -102,7 +102,7 @@ class Live:
         self.turns: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.batches: dict[str, int] = {}  # by dataset, in the order of first use
-        self.batches_per_step = 1  # the user's word, which goes before a framework's
+        self.batches_per_step = 1  # from `observe()`, which overrules a framework's setting
         self._counting: dict[str, _Counting] = {}
         self.memory: dict[tuple[str, int | None], int] = {}  # as last read, by dataset and worker
         self.failure: Ending | None = None  # of the latest pass
@@ -115,7 +115,7 @@ class Live:
         return step + (self.batches[dataset] - batch) // each
 
     def start_a_step(self, dataset: str, batches_per_step: int) -> None:
-        """As frameworks do with each pass, however few batches the last step had."""
+        """Frameworks begin a new optimizer step with each pass, even if the last one was short of batches."""
         if self.batches_per_step == 1:
             each, batch, _ = self._counting.get(dataset) or _FROM_THE_START
             is_open = (self.batches[dataset] - batch) % each > 0

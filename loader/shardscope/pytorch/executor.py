@@ -13,7 +13,7 @@ from shardscope.pipeline.collating import Collation
 from shardscope.pipeline.definition import Pipeline
 from shardscope.pipeline.deliveries import Assignment, Delivery, deliveries, keeps_users_seeds
 from shardscope.plan import stable
-from shardscope.pytorch.placing import Parcel, Placing
+from shardscope.pytorch.mover import BatchMover, PendingBatch
 from shardscope.pytorch.settings_in_force import describe
 from shardscope.workers.pool import Pool
 from shardscope.workers.process import Setup
@@ -25,20 +25,20 @@ def seeds_batches(loader: DataLoader[Any], pipeline: Pipeline) -> bool:
     return draws and not (loader.generator is not None and keeps_users_seeds(pipeline))
 
 
-class Running:
-    """It refers to no loader, so that persistent workers end as soon as theirs is gone."""
+class Executor:
+    """Holds no reference to its loader, so that persistent workers end as soon as the loader is dropped."""
 
     def __init__(self) -> None:
         self._persistent: Pool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Running, ()
+        return Executor, ()
 
     def deliveries(
         self,
         loader: DataLoader[Any],
         pipeline: Pipeline,
-        placing: Placing | None,
+        mover: BatchMover | None,
         assignment: Assignment,
         on_arrival: Callable[[Delivery], None] | None,
     ) -> Generator[Delivery, None, None]:
@@ -51,7 +51,9 @@ class Running:
             if on_arrival:
                 on_arrival(delivery)
             return (
-                delivery._replace(batch=Parcel(delivery.batch)) if placing and delivery.samples else delivery
+                delivery._replace(batch=PendingBatch(delivery.batch))
+                if mover and delivery.samples
+                else delivery
             )
 
         if loader.num_workers:
@@ -61,8 +63,8 @@ class Running:
                 arrived,
                 loader.timeout,
                 getattr(loader, "in_order", True),
-                placing.stock.take if placing and placing.stock else None,
-                placing.comes_next if placing and placing.device else None,
+                mover.stock.take if mover and mover.stock else None,
+                mover.comes_next if mover and mover.device else None,
             )
             return
         with contextlib.closing(deliveries(pipeline, assignment, collation)) as made:

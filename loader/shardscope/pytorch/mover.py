@@ -43,16 +43,16 @@ class _Copies(NamedTuple):
 
 
 @dataclass(eq=False)
-class Parcel:
+class PendingBatch:
     """A batch that the trainer has yet to receive."""
 
     batch: Any
     copies: _Copies | None = None
-    following: "weakref.ref[Parcel] | None" = None  # weak, since batches that an epoch drops must go
+    following: "weakref.ref[PendingBatch] | None" = None  # weak, since batches that an epoch drops must go
 
 
-class Placing:
-    """For one pass. Apart from `stock.take`, it is used by the trainer's thread alone."""
+class BatchMover:
+    """Pins or moves the batches of one pass. Only the trainer's thread uses it, apart from `stock.take`."""
 
     def __init__(self, where: torch.device | None, pin_memory: bool, from_workers: bool) -> None:
         self._where = None if where and where.type == "cpu" else where
@@ -62,40 +62,40 @@ class Placing:
         )
         self.stock = PinnedStock() if from_workers and (self.device or self._pin) else None
         self._may_change = not from_workers  # the user's collate_fn may fill the same buffer again
-        self._latest: weakref.ref[Parcel] | None = None
+        self._latest: weakref.ref[PendingBatch] | None = None
 
     @property
     def has_work(self) -> bool:
         return bool(self._where or self._pin)
 
-    def comes_next(self, parcel: Any) -> None:
-        """Told of the parcels in their order, as soon as each is there, and perhaps twice."""
+    def comes_next(self, pending: Any) -> None:
+        """Links each batch to the next, so that its copy can start early. A repeated call is harmless."""
         latest = self._latest and self._latest()
-        if isinstance(parcel, Parcel) and parcel is not latest:
-            self._latest = weakref.ref(parcel)
+        if isinstance(pending, PendingBatch) and pending is not latest:
+            self._latest = weakref.ref(pending)
             if latest:
                 latest.following = self._latest
 
-    def hand_over(self, parcel: Parcel) -> Any:
+    def hand_over(self, pending: PendingBatch) -> Any:
         if self.device:
-            batch = self._on_device(self.device, parcel)
+            batch = self._on_device(self.device, pending)
         elif self._pin:
-            batch = self._pin(parcel.batch)
+            batch = self._pin(pending.batch)
         else:
-            batch = replaced(parcel.batch, lambda each: _moved(each, self._where))
-        parcel.batch = parcel.copies = None
+            batch = replaced(pending.batch, lambda each: _moved(each, self._where))
+        pending.batch = pending.copies = None
         if self.stock:
             self.stock.refill()
         return batch
 
-    def _on_device(self, device: cuda.Device, parcel: Parcel) -> Any:
-        originals, on_device, filled = parcel.copies or self._start_copies(device, parcel.batch)
+    def _on_device(self, device: cuda.Device, pending: PendingBatch) -> Any:
+        originals, on_device, filled = pending.copies or self._start_copies(device, pending.batch)
         device.claim(on_device, filled)
         copies = dict(zip(map(id, originals), on_device, strict=True))
         batch = replaced(
-            parcel.batch, lambda each: copies[id(each)] if id(each) in copies else _moved(each, device.where)
+            pending.batch, lambda each: copies[id(each)] if id(each) in copies else _moved(each, device.where)
         )
-        following = parcel.following and parcel.following()
+        following = pending.following and pending.following()
         if following and following.batch is not None and not following.copies:
             with contextlib.suppress(Exception):  # out of memory, say: it is tried again when it is due
                 following.copies = self._start_copies(device, following.batch)
