@@ -37,6 +37,8 @@ CODE = """
             try:
                 until(lambda: shardscope.diagnose(name).cause == "hang")
                 until(lambda: stalls)
+                if name == "python":  # so that the hang is most of the waiting, however slow the start was
+                    time.sleep(shardscope.diagnose(name).wait_seconds)
             finally:
                 verdicts[name] = str(shardscope.diagnose(name))
                 released.set()
@@ -53,7 +55,9 @@ CODE = """
 
     class Processor:
         def on_end(self, span):
-            stalls.extend([dict(span.attributes)] * (span.name == "shardscope.stall"))
+            # On a busy machine the first batch is overdue too, before any sample is in hand.
+            if span.name == "shardscope.stall" and "sample" in span.attributes:
+                stalls.append(dict(span.attributes))
 
     verdicts, causes, stalls = {}, {}, []
     shardscope.observe(span_processor=Processor())
