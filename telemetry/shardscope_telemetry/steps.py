@@ -94,6 +94,9 @@ def by_loader(ranks: Mapping[int, Sequence[Steps]]) -> list[dict[int, Steps]]:
     return [{rank: own[at] for rank, own in ranks.items() if at < len(own)} for at in range(count)]
 
 
+_MOST_LAGGARDS = 8
+
+
 class Laggard(NamedTuple):
     rank: int
     host: str
@@ -114,8 +117,10 @@ class JobLoss(NamedTuple):
 
     def since(self, earlier: "JobLoss") -> "JobLoss":
         before = {each.rank: each.seconds for each in earlier.laggards}
+        # A rank that was not listed then may have lost as much as the last that was.
+        unlisted = min(before.values()) if len(before) == _MOST_LAGGARDS else 0.0
         laggards = [
-            each._replace(seconds=each.seconds - before.get(each.rank, 0.0)) for each in self.laggards
+            each._replace(seconds=each.seconds - before.get(each.rank, unlisted)) for each in self.laggards
         ]
         causes = {
             cause: max(lost - earlier.causes.get(cause, 0.0), 0.0) for cause, lost in self.causes.items()
@@ -157,4 +162,5 @@ def job_loss(
         if rank in members
     ]
     seconds = max((each.seconds for each in members.values()), default=0.0)
-    return JobLoss(seconds, dict(causes), sorted(laggards, key=lambda each: -each.seconds)[:8], len(members))
+    laggards.sort(key=lambda each: -each.seconds)
+    return JobLoss(seconds, dict(causes), laggards[:_MOST_LAGGARDS], len(members))

@@ -67,3 +67,14 @@ def test_a_long_jobs_lost_time_is_close_though_its_record_is_bounded():
     members = {rank: steps.Member("", "", 1e4, [log.steps()]) for rank, log in enumerate(logs)}
     assert steps.job_loss(members).lost == pytest.approx(truth, rel=0.02)
     assert all(len(log.steps().losses) <= steps.MAX_STEPS for log in logs)
+
+
+def test_a_rank_that_enters_the_list_of_laggards_is_not_blamed_for_its_whole_past():
+    def loss(seconds_of):
+        worst = sorted(seconds_of.items(), key=lambda each: -each[1])[:8]
+        laggards = [steps.Laggard(rank, "host", "hang", "parse", seconds) for rank, seconds in worst]
+        return steps.JobLoss(1000, {"hang": sum(seconds_of.values())}, laggards, len(seconds_of))
+
+    earlier = dict.fromkeys(range(8), 50) | {8: 49}
+    recent = loss(earlier | {0: 70, 8: 52}).since(loss(earlier))
+    assert [(each.rank, each.seconds) for each in recent.laggards[:2]] == [(0, 20), (8, 2)]

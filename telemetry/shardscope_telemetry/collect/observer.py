@@ -25,7 +25,7 @@ from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import Producer, Wait, live
 
 _STORE_STAGES = ("storage", "credentials")
-_PLAIN_CAUSES = {"credentials": "credentials", "startup": "startup", "other_rank": "other_rank"}
+_STAGES_THAT_ARE_CAUSES = ("credentials", "startup", "other_rank")
 
 
 class _Sight(NamedTuple):
@@ -202,13 +202,15 @@ class Observer:
             if cause == "slow_object":
                 self.kept.add(Finding("slow_object", known.dataset, waited, time.time(), url=url))
             return "worker_died" if sight.after_death and cause == "bandwidth" else cause
-        if stretch and stage not in _PLAIN_CAUSES and (outlier := self._outlier(stretch, known)):
+        if stretch and stage not in _STAGES_THAT_ARE_CAUSES and (outlier := self._outlier(stretch, known)):
             return outlier
         if sight.after_death and stage != "credentials":
             return "worker_died"
         if stage == "other" and known.lacks_shared_memory:
             return "shared_memory"
-        return _PLAIN_CAUSES.get(stage) or ("cpu" if known.lacks_cores else "slow_stage")
+        if stage in _STAGES_THAT_ARE_CAUSES:
+            return stage
+        return "cpu" if known.lacks_cores else "slow_stage"
 
     def _outlier(self, stretch: Stretch, known: Circumstances) -> str | None:
         producer = stretch.producer
