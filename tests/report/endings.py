@@ -119,7 +119,11 @@ def run(folder):
         return job()
     with FaultStore(Faults(key_lifetime=3600)) as store:
         write_shards(store, [8] * 12, 700)
-        job(store, folder)
+        try:
+            job(store, folder)
+        except Exception as error:
+            sys.last_value = error  # as Python does for a script, which this fork stands for
+            raise
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from shardscope_telemetry import identity
 from shardscope_telemetry.catalogue import INFO, JOB_WAIT, TELEMETRY_DROPPED
 from shardscope_telemetry.collect.causes import HANG_SECONDS, with_unfinished_wait
+from shardscope_telemetry.collect.child_exit import ChildExit
 from shardscope_telemetry.collect.links import EpochLinks
 from shardscope_telemetry.collect.observer import Observer
 from shardscope_telemetry.collect.overdue import Overdue
@@ -55,6 +56,7 @@ class Rank:
         self.receiver.start_at_zero("")
         self._recorder = recorder
         self._reports: deque[Report] = deque()
+        self._child_exit = ChildExit()
         self._driving = threading.RLock()
         self._configured: object = None
         self._closed = False
@@ -139,7 +141,7 @@ class Rank:
             return
         self._closed = True
         channel.remove_address()
-        self.ending = _ending()
+        self.ending = _ending(self._child_exit.code)
         if self._peers:
             self._peers.close()
         if not self._driving.acquire(timeout=PATIENCE_SECONDS):
@@ -248,11 +250,12 @@ class Rank:
             self.count_dropped(output.signal)
 
 
-def _ending() -> Ending:
-    """At exit. Python keeps an uncaught error; in a child of multiprocessing it is still in flight."""
+def _ending(exit_code: int) -> Ending:
+    """At exit. Python keeps an uncaught error; in a child of multiprocessing it may be in flight."""
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error, failure = sys.exception() or uncaught, live.get().failure
-    if error is None or (isinstance(error, SystemExit) and (failure or not error.code)):
+    error = error or SystemExit(exit_code)
+    if isinstance(error, SystemExit) and (failure or not error.code):
         return failure or Ending("finished", time.time())
     ending = ending_of(error, time.time())
     return failure if failure and failure.error == ending.error else ending
