@@ -20,6 +20,7 @@ class LoaderSettings(NamedTuple):
     window_bytes: int = 0
     cached: bool = False
     outage_seconds: float = 0.0
+    slow_to_decompress: bool = False
 
 
 class Loaders:

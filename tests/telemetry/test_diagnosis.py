@@ -91,6 +91,7 @@ def test_a_delay_in_each_stage_is_named(store, name, monkeypatch, slow, workers)
     found = shardscope.diagnose(name)
     assert found.bottleneck == slow, str(found)
     assert bool(found.advice) == (slow != "none")
+    assert "gzip" not in str(found)  # these shards are plain
     assert f"{found.wait_seconds:.1f} s of waiting" in str(found)
 
 

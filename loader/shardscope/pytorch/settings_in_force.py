@@ -9,6 +9,8 @@ from shardscope.plan.deal import Layout
 from shardscope_telemetry.emit import trainer
 from shardscope_telemetry.loaders import LoaderSettings
 
+_SLOW_CODECS = ("gz", "bz", "bz2", "xz")  # also as in .tgz
+
 
 def describe(loader: DataLoader[Any], pipeline: Pipeline, layout: Layout) -> None:
     sources = [each.source for each in pipeline.inputs]
@@ -26,5 +28,8 @@ def describe(loader: DataLoader[Any], pipeline: Pipeline, layout: Layout) -> Non
         window_bytes=sum(each.window_bytes or 0 for each in pipeline.inputs),
         cached=all(each.fetcher.has_cache for each in sources),
         outage_seconds=client.policy.retry.outage_seconds,
+        slow_to_decompress=any(
+            file.url.endswith(_SLOW_CODECS) for each in sources for file in each.files[:1]
+        ),
     )
     trainer.describe(pipeline.name, setup)

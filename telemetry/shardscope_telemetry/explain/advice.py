@@ -13,7 +13,7 @@ from shardscope_telemetry.loaders import LoaderSettings
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 _MIB = 1 << 20
 _CHEAPER = {
-    "parse": "shards without gzip, bzip2 or xz (zstd is far cheaper), or fewer, larger fields",
+    "parse": "less to parse: fewer and larger fields in each sample",
     "transform": "a cheaper transform, or one that runs on the GPU",
     "collate": "a cheaper collate_fn, or batches of fewer and smaller objects",
 }
@@ -27,6 +27,8 @@ def advice_for(
         yield from _more_workers_or_cores(capacity(ledger, setup), cause, ledger.total(metrics.CORES))
         if named_stage:
             yield f"a cheaper {named_stage}, or running it once when the dataset is written"
+        elif stage == "parse" and setup and setup.slow_to_decompress:
+            yield "shards without gzip, bzip2 or xz: zstd is far cheaper"
         else:
             yield _CHEAPER.get(stage, _CHEAPER["transform"])
     elif cause == "bandwidth":
