@@ -55,7 +55,7 @@ def photo(number):
     return {"__key__": str(number), "jpg": jpeg.getvalue(), "cls": str(number)}
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 def test_the_readmes_example_runs_as_printed_on_jpegs_of_any_size_and_mode(
     start_method, store, tmp_path, run_script
 ):

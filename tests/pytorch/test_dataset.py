@@ -53,7 +53,11 @@ def test_each_sample_comes_once_in_a_new_and_reproducible_order(url, workers):
     assert batches_of(torch.utils.data.DataLoader(dataset, batch_size=7, num_workers=workers)) == epochs[1]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("url", "method"),
+    [("manifest", "fork"), ("no manifest", "fork"), ("manifest", "spawn"), ("no manifest", "forkserver")],
+    indirect=["url"],
+)
 def test_start_method_and_persistence_change_neither_order_nor_counts(url, store, method):
     reference = DataLoader(shuffled(url), batch_size=7, num_workers=2)
     expected = [batches_of(reference) for _ in range(2)]

@@ -166,6 +166,7 @@ def test_a_foreign_state_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
 )
+@pytest.mark.parametrize("folder", ["gzip", "plain, indexed"], indirect=True)
 def test_a_peek_inside_the_loop_takes_nothing_from_the_pass_or_its_state(folder, options):
     def make():
         return DataLoader(dataset_of(folder), batch_size=4, **options)

@@ -1,5 +1,7 @@
 """Reads by the short route must be the requests that botocore would have sent."""
 
+import functools
+
 import boto3
 import pytest
 from botocore import UNSIGNED
@@ -16,6 +18,12 @@ class NotSentError(Exception):
     pass
 
 
+@functools.cache
+def session():
+    """One, since each loads S3's description anew."""
+    return boto3.Session(KEYS.access_key, KEYS.secret_key, KEYS.token, region_name="eu-west-2")
+
+
 def as_botocore_sends(call, endpoint=None, **config):
     """The request is caught before it reaches a socket."""
 
@@ -23,9 +31,8 @@ def as_botocore_sends(call, endpoint=None, **config):
         headers = {n: v.decode() if isinstance(v, bytes) else v for n, v in request.headers.items()}
         raise NotSentError(request.url, headers)
 
-    session = boto3.Session(KEYS.access_key, KEYS.secret_key, KEYS.token, region_name="eu-west-2")
     config = Config(response_checksum_validation="when_required", retries={"total_max_attempts": 1}, **config)
-    client = session.client("s3", endpoint_url=endpoint, config=config)
+    client = session().client("s3", endpoint_url=endpoint, config=config)
     client.meta.events.register("before-send", catch)
     with pytest.raises(NotSentError) as caught:
         call(client)

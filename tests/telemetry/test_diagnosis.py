@@ -231,5 +231,6 @@ def test_a_datasets_verdict_names_its_own_stage_and_its_totals_count_filters_and
     list(trainer.timed_pass(batches(), name, 0))
     found, totals = shardscope.diagnose(name), shardscope.stats(name)
     assert found.bottleneck == "transform" and "Waiting on tokenize " in found.verdict
-    assert "resize" not in str(found) and "Worker restarts: 1." in found.evidence
+    # Other tests' failed refreshes, which belong to no dataset, may open that line.
+    assert "resize" not in str(found) and "worker restarts: 1." in str(found).lower()
     assert (totals.samples_filtered, totals.worker_restarts) == (3, 1)
