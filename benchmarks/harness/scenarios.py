@@ -31,7 +31,7 @@ BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
 # Whole jobs: the trainer receives the data, and the fastest loader needs over 10 s.
 IMAGES = replace(JPEG, work="augment", copies=3)
-PAYLOAD = replace(LARGE, work="carry", copies=6)
+PAYLOAD = replace(LARGE, work="carry", copies=5)
 REDUCED = replace(PAYLOAD, work="measure", label="shardscope with payloads reduced")
 
 _OWN_FORMAT = {"litdata": "litdata", "mosaicml-streaming": "mds"}
