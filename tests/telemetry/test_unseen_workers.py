@@ -37,6 +37,7 @@ CODE = """
             try:
                 until(lambda: shardscope.diagnose(name).cause == "hang")
                 until(lambda: stalls)
+                named.append(name)
                 if name == "python":  # so that the hang is most of the waiting, however slow the start was
                     time.sleep(shardscope.diagnose(name).wait_seconds)
             finally:
@@ -59,13 +60,14 @@ CODE = """
             if span.name == "shardscope.stall" and "sample" in span.attributes:
                 stalls.append(dict(span.attributes))
 
-    verdicts, causes, stalls = {}, {}, []
+    verdicts, causes, stalls, named = {}, {}, [], []
     shardscope.observe(span_processor=Processor())
     train("python", ours(in_python), 2)
     train("native", ours(holding_the_gil), 2)
     train("own", own(in_python), 0)
     train("own in workers", own(in_python), 2)
     train("healthy", ours(never), 2, hangs=False)
+    assert len(named) == 4, f"only these were seen to hang while diagnose() was polled: {named}"
     tell([verdicts, causes, stalls[0]])
 """
 

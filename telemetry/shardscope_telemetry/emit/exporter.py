@@ -34,17 +34,20 @@ class Exporter:
 
     def _run(self) -> None:
         with self._connection, contextlib.suppress(OSError):
-            due = time.monotonic() + EXPORT_INTERVAL
+            due, next_look = time.monotonic() + EXPORT_INTERVAL, 0.0
             while True:
                 try:
                     asked = self._connection.recv(64)
                     last = not asked
                 except TimeoutError:
                     asked, last = b"", False
+                # By the clock, since a rank that keeps asking leaves no time for a timeout.
+                if (now := time.monotonic()) >= next_look:
+                    next_look = now + LOOK_SECONDS
                     self._recorder.sample()
-                    if time.monotonic() < due:
-                        continue
-                due = time.monotonic() + EXPORT_INTERVAL
+                if not (asked or last) and now < due:
+                    continue
+                due = now + EXPORT_INTERVAL
                 self._send(quick_json.line([self._recorder.drain(), len(asked)]))
                 if last:
                     return
