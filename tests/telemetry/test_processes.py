@@ -95,6 +95,7 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
         from shardscope_telemetry import steps
         from shardscope_telemetry.collect import recent
         from shardscope_telemetry.outputs import history
+        from shardscope_telemetry.wire.status import live
         # So that these bounded histories are full after 5 epochs.
         steps.MAX_STEPS, recent._READS_KEPT, history.MAX_POINTS, history._RECENT_SPANS = 8, 2, 4, 4
         url, me = shardscope.observe(0, record=sys.argv[1]), psutil.Process()
@@ -105,10 +106,14 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
             shardscope.diagnose()
             series = len(page(url).splitlines())
             time.sleep(0.6)
+            until(lambda: not (live.get().turns or live.get().stays))  # the record has taken them
             until(lambda: not any("request" in thread.name for thread in threading.enumerate()))
-            gc.collect()
             counts = [series, threading.active_count(), len(me.net_connections("unix"))]
-            return counts, me.num_fds(), sys.getallocatedblocks()
+            return counts, me.num_fds(), min(blocks() for _ in range(5))
+        def blocks():  # at any one moment, the rank's thread may be holding the record that it writes
+            time.sleep(0.07)
+            gc.collect()
+            return sys.getallocatedblocks()
         stream(retries=1)
         tell([epochs(5), epochs(195), shardscope.stats().streams])
         """
