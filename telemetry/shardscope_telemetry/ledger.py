@@ -47,8 +47,7 @@ class Ledger:
         self.merge(rows)
 
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
-        series = series_of(metric, labels)
-        row = self.rows.get(series) or self._row(metric, series)
+        row = self._row(metric, series_of(metric, labels))
         row[-1] += value
         if metric.buckets:
             row[bisect_left(metric.buckets, value)] += 1
@@ -69,7 +68,7 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         other = Ledger()
-        other.rows = {series: row.copy() for series, row in self.rows.items()}
+        other.rows = self.rows.copy()
         return other
 
     def __sub__(self, earlier: "Ledger") -> "Ledger":
@@ -115,7 +114,7 @@ class Ledger:
         return self.total(histogram) / count if count else None
 
     def _row(self, metric: Metric, series: Series) -> list[float]:
-        row = self.rows.get(series)
-        if row is None:
-            row = self.rows[series] = empty_row(metric)
+        """A new row to change, since copies of the ledger share the old one."""
+        old = self.rows.get(series)
+        row = self.rows[series] = old.copy() if old else empty_row(metric)
         return row

@@ -91,5 +91,5 @@ class Circumstances:
         return sum(
             row[-1]
             for own, row in self._totals.select(metric, **labels)
-            if own["dataset"] in self._names - {""}
+            if own["dataset"] and own["dataset"] in self._names
         )

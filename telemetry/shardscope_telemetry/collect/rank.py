@@ -85,6 +85,9 @@ class Rank:
         self.receiver.collect(ask_workers)
         return self.receiver.snapshot()
 
+    def every_series(self) -> Ledger:
+        return self.receiver.with_zeros(self.snapshot().ledger)
+
     def totals(self) -> Ledger:
         return with_unfinished_wait(self.receiver.snapshot().ledger)
 

@@ -42,6 +42,8 @@ class Receiver:
         self._on_report = on_report
         self._lock = threading.RLock()
         self._totals = Ledger()
+        # Kept apart: a large mix has 100,000 of these, and the totals are read several times a second.
+        self._zeros = Ledger()
         self._listener: socket.socket | None = None
         self._workers: list[_Worker] = []
         self._own_state: ProcessState | None = None
@@ -53,7 +55,7 @@ class Receiver:
     def start_at_zero(self, dataset: str) -> None:
         if dataset not in self._datasets:
             with self._lock:
-                self._totals.start_at_zero(dataset)
+                self._zeros.start_at_zero(dataset)
                 self._datasets.add(dataset)
 
     def wait(self, seconds: float) -> bool:
@@ -84,6 +86,12 @@ class Receiver:
                 gauges[tuple(series)].append(value)
         ledger.merge((series, [METRICS[series[0]].combine(values)]) for series, values in gauges.items())
         return Snapshot(time.time(), ledger, states)
+
+    def with_zeros(self, ledger: Ledger) -> Ledger:
+        with self._lock:
+            complete = self._zeros.copy()
+        complete.rows |= ledger.rows
+        return complete
 
     def close_sockets(self) -> None:
         for each in self._sockets():

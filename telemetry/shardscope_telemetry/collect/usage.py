@@ -47,7 +47,8 @@ class Usage:
         self._set(metrics.WORKERS, len(workers), dataset=dataset)
         self._set(metrics.BATCHES_READY, sum(producer.ready() for producer in workers), dataset=dataset)
         setup, family = loaders.get().setups.get(dataset, LoaderSettings()), loaders.get().family(dataset)
-        read = sum(totals.total(metrics.READ_BYTES, dataset=name) for name in family) if producers else 0
+        reads = totals.select(metrics.READ_BYTES) if producers else ()
+        read = sum(count for labels, (count,) in reads if labels["dataset"] in family)
         resident, leaks = 0, []
         for producer in workers or producers:
             if (used := machine.memory_of(producer.pid)) is None:

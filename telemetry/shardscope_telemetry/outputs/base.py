@@ -26,6 +26,9 @@ class RankView(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
+    def every_series(self) -> Ledger:
+        """The totals, and a zero for each counter that has yet to count."""
+
     def totals(self) -> Ledger:
         """The totals, with a long wait that is still under way."""
 

@@ -98,7 +98,7 @@ class OtlpOutput(Output):
                 return
 
     def _send_metrics(self, sender: Sender) -> None:
-        ledger, now = self.rank.snapshot().ledger, time.time_ns()
+        ledger, now = self.rank.every_series(), time.time_ns()
         # `increase()` cannot see what a counter did before its first point, so a new one starts with a zero.
         born = [key for key in ledger.rows.keys() - self._pushed if METRICS[key[0]].kind != "gauge"]
         zeros = Ledger((series, []) for series in born)

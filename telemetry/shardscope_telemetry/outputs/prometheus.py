@@ -58,7 +58,7 @@ class PrometheusOutput(Output):
     def collect(self) -> Iterator[Family]:
         if self._abandoned:  # a forked child still has the application's registry, but not the rank
             return
-        ledger = self.rank.snapshot().ledger
+        ledger = self.rank.every_series()
         for metric in METRICS.values():
             family = _family(metric)
             for own, row in ledger.select(metric):
