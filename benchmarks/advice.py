@@ -96,8 +96,8 @@ def one_takes(seconds: float) -> Callable[[Any], Any]:
 
 
 def in_bursts(sample: Any) -> None:
-    """On average it takes three quarters of a step."""
-    time.sleep(0.13 if int(sample["__key__"]) % (12 * BATCH) == 11 * BATCH else 0.001)
+    """On average it takes four fifths of a step. No batch is quick enough to travel with the next."""
+    time.sleep(0.19 if int(sample["__key__"]) % (20 * BATCH) == 19 * BATCH else 0.0015)
 
 
 def large(_: Any) -> torch.Tensor:
