@@ -41,7 +41,8 @@ _FOR_THE_TRAINER = (
     signal.SIGXCPU,
 )
 # Batches that are quick to make travel several to a message, since a message can cost more than they do.
-_MOST_AT_ONCE, _GROUP_SECONDS = 8, 0.005
+# So the burst after one call of a tokenizer takes one credit, and workers need not wait for each other.
+_QUICK_SECONDS, _MOST_AT_ONCE, _MOST_BYTES = 0.005, 16, 8 << 20
 _LOOK_SECONDS = 0.05  # between the listening thread's looks for batches that wait to be sent
 _STOP_SECONDS = 3.0
 
@@ -161,12 +162,14 @@ class _Worker:
         try:
             with contextlib.closing(made):
                 while self._take_credit(start):
-                    until = time.perf_counter() + _GROUP_SECONDS
+                    room = _MOST_BYTES
                     for _ in range(_MOST_AT_ONCE):
+                        until = time.perf_counter() + _QUICK_SECONDS
                         if (packed := self._packed_next(made)) is None:
                             return None
                         self._outbox.append((start.serial, packed))
-                        if time.perf_counter() > until or self._start is not start:
+                        room -= sum(packed.sizes)
+                        if room <= 0 or time.perf_counter() > until or self._start is not start:
                             break
                     self._flush()
         except Exception as error:
