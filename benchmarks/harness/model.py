@@ -13,6 +13,7 @@ WORKERS = 2
 BATCH_SIZE = 64
 TIME_LIMIT = 240  # seconds for a run
 PATIENCE = 15  # seconds for a batch
+FIRST_PATIENCE = 90  # some loaders download many shards before their first
 PEERS = ("litdata", "mosaicml-streaming", "webdataset", "s3torchconnector", "boto3+tarfile")
 TAR_READERS = PEERS[2:]
 ALL_PEERS = (*PEERS, "megatron-energon", "datasets")  # the last two run only in the whole jobs

@@ -31,7 +31,7 @@ BUSY = replace(TLS, corpus="jpeg", work="spin")
 JPEG = replace(LARGE, corpus="jpeg", work="decode")
 # Whole jobs: the trainer receives the data, and the fastest loader needs over 10 s.
 IMAGES = replace(JPEG, work="augment", copies=3)
-PAYLOAD = replace(LARGE, work="carry", copies=5)
+PAYLOAD = replace(LARGE, work="carry", copies=8)
 REDUCED = replace(PAYLOAD, work="measure", label="shardscope with payloads reduced")
 
 _OWN_FORMAT = {"litdata": "litdata", "mosaicml-streaming": "mds"}
@@ -81,7 +81,7 @@ SCENARIOS = [
     Scenario(
         "payload",
         "110 KB samples whose bytes travel to the trainer",
-        [PAYLOAD, REDUCED, *rivals(PAYLOAD, ALL_PEERS)],
+        [PAYLOAD, REDUCED, *rivals(PAYLOAD, ALL_PEERS, copies=5)],  # even so, they need a minute or two
         [
             targets.speed("ahead of every peer", 1, ALL_PEERS),
             targets.speed(

@@ -9,7 +9,7 @@ from collections import Counter
 
 import shardscope
 from benchmarks.harness import work
-from benchmarks.harness.model import BATCH_SIZE, PATIENCE
+from benchmarks.harness.model import BATCH_SIZE, FIRST_PATIENCE, PATIENCE
 
 
 class CutOff(BaseException):
@@ -38,7 +38,7 @@ def run(build, job):
     if with_telemetry:
         del os.environ["SHARDSCOPE_TELEMETRY"]
     signal.signal(signal.SIGALRM, _cut_off)
-    signal.setitimer(signal.ITIMER_REAL, PATIENCE)
+    signal.setitimer(signal.ITIMER_REAL, FIRST_PATIENCE)
     expected = job.corpus.samples * job.entrant.copies
     ids, waits = [], []
     cpu_before = _cpu_seconds()
@@ -54,7 +54,8 @@ def run(build, job):
             signal.setitimer(signal.ITIMER_REAL, PATIENCE)
             asked = time.perf_counter()
     except CutOff:
-        return {"error": f"no batch for {PATIENCE} s after {len(ids) / expected:.0%} of the samples"}
+        seconds = PATIENCE if waits else FIRST_PATIENCE
+        return {"error": f"no batch for {seconds} s after {len(ids) / expected:.0%} of the samples"}
     except Exception as error:
         traceback.print_exc()
         return {"error": f"{type(error).__name__} after {len(ids) / expected:.0%} of the samples"}
