@@ -55,10 +55,10 @@ class Seen(Output):
         return found()
 
     def value(self, metric, **labels):
-        """A counter or gauge of the rank; None if there is no such series."""
+        """A counter or gauge of the rank; None for a gauge that has no series."""
         snapshot = self._rank.snapshot(ask_workers=True)
         rows = [row[-1] for _, row in snapshot.ledger.select(metric, **labels)]
-        return sum(rows) if rows else None
+        return sum(rows) if rows or metric.kind == "counter" else None
 
 
 @pytest.fixture
