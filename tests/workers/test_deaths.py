@@ -28,7 +28,7 @@ def deadly(number):
 @pytest.mark.parametrize("manifest", [None, False])
 @pytest.mark.parametrize("kind", ["plain", "persistent", "stages", "partitions"])
 def test_workers_killed_at_random_change_no_batch_and_no_draw(tmp_path, manifest, kind):
-    folder = write_numbers(tmp_path, [200] * 4)
+    folder = write_numbers(tmp_path, [500] * 4)
 
     def loader():
         dataset = StreamingDataset(
@@ -40,10 +40,10 @@ def test_workers_killed_at_random_change_no_batch_and_no_draw(tmp_path, manifest
             dataset = dataset.filter(lambda _: random.random() < 0.9)
         return loader_of(dataset, 4, 2, persistent_workers=kind == "persistent")
 
-    calm, before, seen, draw = take(loader(), 150), shardscope.stats(), [], random.Random(0)
-    for step, batch in zip(range(150), loader(), strict=False):
+    calm, before, seen, draw = take(loader(), 400), shardscope.stats(), [], random.Random(0)
+    for step, batch in zip(range(400), loader(), strict=False):
         seen.append(batch)
-        if step in (0, 70):
+        if step in (0, 200):  # further apart, and from the end, than the workers can be ahead
             kill_a_worker(draw)
     assert seen == calm
     assert (shardscope.stats() - before).worker_restarts == 2
