@@ -107,6 +107,15 @@ class Job:
     def at(self, key, fault):
         return lambda sample: fault() if self.faulty and sample["__key__"] == key else 0
 
+    def paced(self, transform=len):
+        """Quick batches travel together, so workers would meet the fault, or be done, as training starts."""
+
+        def paced(sample):
+            pause(0.002 * self.faulty)
+            return transform(sample)
+
+        return paced
+
     def on_batch(self, wanted, fault):
         return lambda number: fault() if self.faulty and number == wanted else None
 
@@ -118,7 +127,7 @@ def outage(job):
         job.tell_when("outage", lambda: (time.sleep(5), job.store.outage(False)))
 
     retry = shardscope.Retry(max_backoff_seconds=0.3)
-    job.train(job.dataset(remote=True, retry=retry), at_batch=job.on_batch(3, begin))
+    job.train(job.dataset(job.paced(), remote=True, retry=retry), at_batch=job.on_batch(3, begin))
 
 
 @incident
@@ -143,7 +152,7 @@ def credentials(job):
         job.store.set_faults(Faults(key_lifetime=3600, issuer="reject", issuer_latency=3))
         job.store.revoke_keys()
 
-    job.train(job.dataset(remote=True), at_batch=job.on_batch(3, begin))
+    job.train(job.dataset(job.paced(), remote=True), at_batch=job.on_batch(3, begin))
 
 
 def hold_the_gil():
@@ -153,7 +162,7 @@ def hold_the_gil():
 @incident
 def hang(job):
     job.train(
-        job.dataset(job.at("00100", hold_the_gil)),
+        job.dataset(job.paced(job.at("00100", hold_the_gil))),
         at_batch=job.on_batch(3, lambda: job.tell_when("hang", int)),
     )
 
@@ -179,14 +188,13 @@ def worker_died(job):
         (victim,) = [each for each in multiprocessing.active_children() if each.name.endswith("worker-1")]
         os.kill(victim.pid, signal.SIGKILL)
 
-    # Not so quick that the worker has sent all its batches before it is killed.
-    job.train(job.dataset(lambda _: time.sleep(0.003)), step=0.08, at_batch=job.on_batch(10, kill))
+    job.train(job.dataset(job.paced()), step=0.08, at_batch=job.on_batch(10, kill))
 
 
 @incident
 def cpu(job):
     def spin(sample):
-        until = time.thread_time() + 0.008 * job.faulty
+        until = time.thread_time() + 0.022 * job.faulty  # the job must last several scrapes
         while time.thread_time() < until:
             pass
 
@@ -201,7 +209,7 @@ def memory(job):
         leaked.extend([kept] * job.faulty)
 
     machine.available_memory = lambda: 2 << 30  # so that it runs out as soon on any machine
-    job.train(job.dataset(leak), workers=1, step=0.35 if job.faulty else 0.12, prefetch_factor=1)
+    job.train(job.dataset(job.paced(leak)), workers=1, step=0.35 if job.faulty else 0.12, prefetch_factor=1)
 
 
 @incident
@@ -212,7 +220,7 @@ def shared_memory(job):
             raise OSError(28, "No space left on device")
 
         handover.os.pwrite = no_room
-    job.train(job.dataset(lambda _: bytes(1 << 16)))
+    job.train(job.dataset(job.paced(lambda _: bytes(1 << 16))), step=0.12 if job.faulty else STEP)
 
 
 @incident
