@@ -81,14 +81,27 @@ def test_a_sample_that_kills_its_worker_three_times_is_named_or_skipped(tmp_path
     assert (shardscope.stats() - before).worker_restarts == (3 if where in ONE_BY_ONE else 6)
 
 
-def test_skipping_a_killer_that_has_given_outputs_is_warned_of(tmp_path, logged):
-    def frames(n):
-        yield from range(18)
-        yield deadly(n)
+@pytest.mark.parametrize("where", ["flat_map", "map", "collate_fn"])
+def test_skipping_a_killer_that_has_given_outputs_loses_no_other(tmp_path, where):
+    def step(name, frame):
+        return deadly(25) if name == where and frame == (25, 18) else frame
 
-    dataset = shardscope.StreamingDataset(write_numbers(tmp_path, [40]), on_error="skip").flat_map(frames)
-    assert {24, 39} <= set(flat(loader_of(dataset, 4, 1)))
-    logged("may now lose or repeat")
+    def frames(n):
+        return (step("flat_map", (n, at)) for at in range(19))
+
+    dataset = StreamingDataset(write_numbers(tmp_path, [40]), on_error="skip").flat_map(frames)
+    dataset = dataset.map(lambda frame: step("map", frame))
+    loader = loader_of(dataset, 4, 1, collate_fn=lambda batch: [step("collate_fn", each) for each in batch])
+    assert flat(loader) == [(n, at) for n in range(40) for at in range(19) if (n, at) != (25, 18)]
+
+
+def test_skipping_a_packed_sequence_that_kills_loses_no_other(tmp_path):
+    def first_token(packed):
+        return deadly(int(packed["input_ids"][0]))
+
+    documents = StreamingDataset(write_numbers(tmp_path, [3]), on_error="skip")
+    packed = documents.map(lambda n: list(range(20 * n, 20 * n + 20))).pack(5).map(first_token)
+    assert flat(loader_of(packed, 1, 1)) == [n for n in range(0, 60, 5) if n != 25]
 
 
 def test_a_worker_that_never_gets_as_far_as_a_batch_is_an_error(tmp_path):

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from shardscope.errors import ConfigurationError, ShardscopeError, TransformError
 from shardscope.pipeline import seeding
 from shardscope.pipeline.context import Context
-from shardscope.pipeline.items import Item, SampleId, described
+from shardscope.pipeline.items import Item, SampleId, derived_id, described, short_id
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM
@@ -40,12 +40,18 @@ class Caller:
     scope: int | None = None  # what its random draws are seeded from; None if they have been seeded already
     failures: int = 0
     _calls: int = 0
+    _derived: int = 0
 
     def seed(self) -> None:
         """Before each run of the user's code, since other code draws in between."""
         if self.scope is not None and self.context.seeding:
             seeding.seed(self.scope, self._calls)
             self._calls += 1
+
+    def derived_id(self, ids: list[SampleId]) -> SampleId:
+        """For a stage's next output. A replay of the block gives it the same, and no other output has it."""
+        self._derived += 1
+        return derived_id(ids, (self.scope or 0) + self._derived)
 
     def each(self, function: Callable[[Any], Any], items: list[Item]) -> list[Item]:
         """One result or `Skipped` for each item."""
@@ -68,7 +74,7 @@ class Caller:
     def together(self, function: Callable[[list[Any]], Any], items: list[Item]) -> Any:
         """One call for all. If that has killed workers, each is first tried alone, to find which."""
         in_hand = self.context.in_hand
-        if self.context.fatal and (items[0][1][:2], True) in self.context.fatal:
+        if self.context.fatal and (short_id(items[0][1]), True) in self.context.fatal:
             self.each(lambda value: _ignoring_errors(function, [value]), items)
         in_hand.hold(items)
         self.seed()
@@ -78,10 +84,12 @@ class Caller:
         finally:
             self.let_go()
 
-    def pick_up(self, item: Item) -> None:
-        """For a stage that calls the user's code itself."""
-        self.context.in_hand.hold([item])
-        self.context.in_hand.index[0], stages.clock().url = 0, item[1][1]
+    def pick_up(self, id: SampleId) -> Skipped | None:
+        """For a stage that calls the user's code itself, which it must not if this gives `Skipped`."""
+        items = self.without_fatal([(None, id)])
+        self.context.in_hand.hold(items)
+        self.context.in_hand.index[0], stages.clock().url = 0, id[1]
+        return cast(Skipped | None, items[0][0])
 
     def let_go(self) -> None:
         self.context.in_hand.index[0], self.context.in_hand.items = NO_ITEM, ()
@@ -91,7 +99,7 @@ class Caller:
         fatal = self.context.fatal
 
         def checked(value: Any, id: SampleId) -> Item:
-            if value.__class__ is Skipped or (how := fatal.get((id[:2], False))) is None:
+            if value.__class__ is Skipped or (how := fatal.get((short_id(id), False))) is None:
                 return value, id
             return self.refused(id, KillingSampleError(f"Sample {described(id)} {how}")), id
 

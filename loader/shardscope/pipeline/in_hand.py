@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from shardscope.pipeline.items import Item, SampleId
+from shardscope.pipeline.items import Item, SampleId, short_id
 from shardscope_telemetry.emit import stages
 from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM
 
@@ -50,7 +50,7 @@ class SharedInHand(InHand):
         self._ids, self._pickled = ids, pickle.dumps(ids)
         data, count = self._pickled, len(ids)
         while len(data) > _PAGE_BYTES - _HEAD:
-            data, count = pickle.dumps([id[:2] for id in ids[:count]]), count // 2
+            data, count = pickle.dumps([*map(short_id, ids[:count])]), count // 2
         self._bytes[_HEAD : _HEAD + len(data)] = data
 
     def pickled(self, ids: list[SampleId]) -> bytes:

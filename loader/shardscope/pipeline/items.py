@@ -3,18 +3,23 @@
 from typing import Any
 
 # The sample's name and the URL of its shard. Where those do not lead back to it, its source's name and its
-# (microshard, index) or None follow. See also `combined_id`.
+# (microshard, index) or None follow. See also `derived_id`.
 SampleId = tuple[Any, ...]
 Item = tuple[Any, SampleId]  # a sample, or what stages have made of it
 
 
-def combined_id(ids: list[SampleId]) -> SampleId:
-    """For an item made of several samples: the name and URL of the first, and then the ids of all."""
-    return ids[0][0], ids[0][1], ids
+def derived_id(ids: list[SampleId], number: int) -> SampleId:
+    """For an item that a stage made of others: the first one's name and URL, a number, and all ids."""
+    return ids[0][0], ids[0][1], number, ids
 
 
-def is_combined(id: SampleId) -> bool:
-    return isinstance(id[-1], list)
+def is_derived(id: SampleId) -> bool:
+    return len(id) > 2 and isinstance(id[2], int)
+
+
+def short_id(id: SampleId) -> SampleId:
+    """As much as tells an item from all others."""
+    return id[: 3 if is_derived(id) else 2]
 
 
 def described(id: SampleId) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from shardscope.errors import ConfigurationError
 from shardscope.formats.numbered import NumberedFormat
 from shardscope.pipeline.definition import Pipeline
-from shardscope.pipeline.items import SampleId, is_combined
+from shardscope.pipeline.items import SampleId, is_derived
 from shardscope.sources import lookup
 from shardscope.sources.source import Source
 from shardscope_telemetry.redact import public_url
@@ -49,7 +49,7 @@ def get(pipeline: Pipeline, where: Any, shard: str | None) -> Any:
 
 
 def _samples_in(id: SampleId) -> Iterator[SampleId]:
-    return itertools.chain.from_iterable(map(_samples_in, id[-1])) if is_combined(id) else iter([id])
+    return itertools.chain.from_iterable(map(_samples_in, id[-1])) if is_derived(id) else iter([id])
 
 
 def _origin(pipeline: Pipeline, id: SampleId) -> Origin:

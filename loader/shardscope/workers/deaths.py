@@ -5,8 +5,7 @@ from collections import Counter
 
 from shardscope.errors import ShardscopeError
 from shardscope.pipeline.definition import Pipeline
-from shardscope.pipeline.items import SampleId, described, is_combined
-from shardscope.pipeline.stages.mapping import FlatMap
+from shardscope.pipeline.items import SampleId, described, short_id
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events, monitor
 
@@ -23,9 +22,7 @@ class Deaths:
         self.fatal: dict[tuple[SampleId, bool], str] = {}
         self.in_a_row = Counter[int]()  # by worker; whoever gets a batch from one clears its count
         self._dataset = pipeline.name
-        self._skips = any(each.skip for each in pipeline.inputs)
-        stages = (stage for each in pipeline.walk() for stage in each.stages)
-        self._regroups = pipeline.gives_batches or any(isinstance(stage, FlatMap) for stage in stages)
+        self._or_skip = "" if all(each.skip for each in pipeline.inputs) else ', or pass on_error="skip"'
         self._by_sample = Counter[tuple[SampleId, bool]]()
 
     def record(
@@ -38,22 +35,14 @@ class Deaths:
             how += ", which is what the kernel does when memory runs out"
         self.in_a_row[worker] += 1
         if sample:
-            key = sample[:2], among_others
+            key = short_id(sample), among_others
             self._by_sample[key] += 1
             if self._by_sample[key] == _FATAL:
                 self.fatal[key] = (
-                    f"has killed its worker {_FATAL} times: the last one {how}. Remove or mend the sample, "
-                    'or pass on_error="skip".'
+                    f"has killed its worker {_FATAL} times: the last one {how}. "
+                    f"Remove or mend the sample{self._or_skip}."
                 )
                 self.in_a_row[worker] = 0
-                if self._skips and not among_others and (self._regroups or is_combined(sample)):
-                    events.note(
-                        "warning",
-                        "A sample that kills its worker is skipped whole. If its block had already given "
-                        "outputs, flat_map, pack or bucket may now lose or repeat some of that block.",
-                        dataset=self._dataset,
-                        sample=described(sample),
-                    )
         if self.in_a_row[worker] >= _HOPELESS:
             batch = "the batch from " if among_others else ""
             where = f" while it worked on {batch}{described(sample)}" if sample else ""

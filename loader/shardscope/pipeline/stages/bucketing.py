@@ -10,7 +10,7 @@ from typing import Any, Self
 from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline.calls import Caller, Skipped
-from shardscope.pipeline.items import Item, combined_id
+from shardscope.pipeline.items import Item
 from shardscope.pipeline.memory import Pile
 from shardscope.pipeline.stages.base import Chunks, Stage
 from shardscope.plan import bins, stable
@@ -66,7 +66,7 @@ class Bucket(Stage):
                 ]
                 for number in stable.permutation(len(batches), "buckets", call.scope, pool).tolist():
                     items = pile.take(batches[number])
-                    yield [([value for value, _ in items], combined_id([id for _, id in items]))]
+                    yield [([value for value, _ in items], call.derived_id([id for _, id in items]))]
             if ended:
                 return
 

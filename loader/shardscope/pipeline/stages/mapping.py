@@ -15,6 +15,7 @@ from shardscope_telemetry.emit import stages
 from shardscope_telemetry.redact import public_url
 
 _FLAT_RUN = 16  # outputs at a time, since each may be far larger than its input
+_END = object()
 
 
 @dataclass(frozen=True)
@@ -130,25 +131,28 @@ class FlatMap(Stage):
         for chunk in chunks:
             ready: list[Item] = []
             call.seed()
-            for item in call.without_fatal(chunk):
+            for item in chunk:
                 for output in self._outputs_of(item, call):
-                    ready.append((output, item[1]))
+                    ready.append(output)
                     if len(ready) == _FLAT_RUN:
                         call.let_go()
                         yield ready
                         ready = []
                         call.seed()
-                        call.pick_up(item)
             call.let_go()
             yield ready
 
-    def _outputs_of(self, item: Item, call: Caller) -> Iterator[Any]:
-        """If the function fails on the way, what it gave before that stands."""
+    def _outputs_of(self, item: Item, call: Caller) -> Iterator[Item]:
+        """If the function fails on the way, or kills its worker, what it gave before that stands."""
+        outputs = self._called(item, call)
+        while not (skipped := call.pick_up(id := call.derived_id([item[1]]))):
+            if (output := next(outputs, _END)) is _END:
+                return
+            yield output, id
+        yield skipped, id
+
+    def _called(self, item: Item, call: Caller) -> Iterator[Any]:
         value, id = item
-        if value.__class__ is Skipped:
-            yield value
-            return
-        call.pick_up(item)
         try:
             outputs = self.function(value)
             if isinstance(outputs, Mapping | str | bytes) or not isinstance(outputs, Iterable):

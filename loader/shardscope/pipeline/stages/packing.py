@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardscope import checks
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline.calls import Caller, Skipped
-from shardscope.pipeline.items import Item, SampleId, combined_id
+from shardscope.pipeline.items import Item, SampleId
 from shardscope.pipeline.stages.base import Chunks, Stage
 from shardscope.plan import bins, stable
 from shardscope_telemetry import catalogue
@@ -111,7 +111,7 @@ class Pack(Stage):
                 used = sum(each.size for each in segments)
                 real.add(used)
                 padding.add(self.length - used)
-                yield [(self._packed(segments, used), combined_id([each.id for each in segments]))]
+                yield [(self._packed(segments, used), call.derived_id([each.id for each in segments]))]
         if 0 < count < _ENOUGH_PACKS and was_full():
             events.note_once(
                 "warning",
