@@ -3,12 +3,12 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from shardscope_telemetry.redact import redact
 
-_KEPT = 5  # of each kind, for each dataset
+KEPT = 5  # of each kind, for each dataset
 _CANDIDATES = 64
 _MAX_ERROR_CHARACTERS = 2000
 
@@ -20,7 +20,7 @@ Kind = Literal[
     "hot_line",  # seconds in which a stack was seen there
     "waiting",  # seconds of the wait under way, whose cause is the detail
     "stuck",  # seconds for which an awaited worker has been at one thing, and still is
-    "stall",  # seconds that an overdue batch had been awaited
+    "stall",  # seconds that an overdue batch had been awaited, or that a hang on no sample lasted
     "death",  # the worker's memory in bytes
     "leak",  # bytes of growth
 ]
@@ -48,17 +48,35 @@ class Findings:
 
     def add(self, new: Finding) -> None:
         group = self._groups[new.kind, new.dataset]
-        key: object = new.line if new.kind == "hot_line" else (new.url, new.sample)
-        key = new if new.kind in _LATEST_FIRST else key
-        if old := group.get(key):
+        key = _key(new)
+        if old := group.pop(key, None):  # which keeps the group in the order of last sight
             value = old.value + new.value if new.kind in _ADDED_UP else max(old.value, new.value)
             new = new._replace(value=value, line=new.line or old.line, detail=new.detail or old.detail)
         elif len(group) >= _CANDIDATES:
-            del group[min(group, key=lambda each: _weight(group[each]))]
+            # Those seen lately stay, so that a new one has the time to add up.
+            del group[min(list(group)[: _CANDIDATES // 2], key=lambda each: _weight(group[each]))]
         group[key] = new
 
-    def greatest(self) -> list[Finding]:
-        return [each for group in self._groups.values() for each in ranked(group.values())[:_KEPT]]
+    def greatest(self, most: int | None = KEPT) -> list[Finding]:
+        return [each for group in self._groups.values() for each in ranked(group.values())[:most]]
+
+
+def gained(now: Iterable[Finding], earlier: Iterable[Finding]) -> Iterator[Finding]:
+    """The findings, with those that add up reduced to what they have gained since `earlier`."""
+    before = {_key(each): each.value for each in earlier if each.kind in _ADDED_UP}
+    for each in now:
+        if _key(each) not in before:
+            yield each
+        elif (more := each.value - before[_key(each)]) > 0:
+            yield each._replace(value=more)
+
+
+def _key(finding: Finding) -> object:
+    """The same for two sightings of one thing."""
+    if finding.kind in _LATEST_FIRST:
+        return finding
+    subject = finding.line if finding.kind == "hot_line" else (finding.url, finding.sample)
+    return finding.kind, finding.dataset, subject
 
 
 def _weight(finding: Finding) -> float:

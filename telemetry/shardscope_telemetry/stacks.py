@@ -11,7 +11,8 @@ Frame = tuple[str, int, str]  # file, line, function
 
 _MAX_FRAMES = 24
 _PACKAGE = re.compile(r"/(loader|telemetry|site-packages|dist-packages)/shardscope(_telemetry)?/")
-_CALLERS = ("pipeline/calls.py", "pipeline/deliveries.py", "workers/process.py")
+_CALLER_ON_SAMPLES = "pipeline/calls.py"
+_CALLERS = (_CALLER_ON_SAMPLES, "pipeline/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -44,6 +45,11 @@ def called_by_us(frames: Sequence[Frame]) -> list[Frame]:
     """Those within our innermost call, if any of them is the user's own."""
     called = list(itertools.takewhile(lambda frame: not _is_ours(frame[0]), frames))
     return called if any(not _is_library(file) for file, _, _ in called) else []
+
+
+def is_on_samples(frames: Sequence[Frame]) -> bool:
+    """Whether our code has called a function on samples, such as the transform."""
+    return any(_is_ours(file) and file.endswith(_CALLER_ON_SAMPLES) for file, _, _ in frames)
 
 
 def as_text(frames: Sequence[Frame]) -> str:

@@ -1,4 +1,5 @@
 import functools
+import re
 import threading
 import time
 import uuid
@@ -16,7 +17,9 @@ from shardscope.testing import Faults, tar_bytes
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.collect.causes import share_out
 from shardscope_telemetry.emit import events, stages, trainer
+from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
+from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import Ledger
 from tests.support import wait_until
 
@@ -112,6 +115,28 @@ def test_a_pause_is_blamed_on_its_cause_and_not_on_the_costliest_stage(name):
     assert hidden.bottleneck == "none"
     assert shardscope.diagnose(name).bottleneck == "storage"
     assert shardscope.diagnose(since=hidden).waiting_share > shardscope.diagnose(name).waiting_share
+
+
+def test_the_hottest_lines_since_a_verdict_are_those_of_that_time(store, name):
+    def early(sample):
+        time.sleep(0.2)
+
+    def late(sample):
+        time.sleep(0.2)
+
+    def train(*transforms):
+        calls = iter(transforms)
+        dataset = shardscope.StreamingDataset(
+            PREFIX, name=name, transform=lambda each: next(calls)(each) or 0
+        )
+        list(shardscope.DataLoader(dataset, batch_size=1))
+
+    put_shards(store, 1, 6)
+    train(*[early] * 6)
+    earlier = shardscope.diagnose(name)
+    train(early, *[late] * 5)
+    assert re.search(r"hottest lines: \S+ in late", str(shardscope.diagnose(name, since=earlier)))
+    assert re.search(r"hottest lines: \S+ in early", str(shardscope.diagnose(name)))
 
 
 def test_a_trainer_that_is_still_stuck_has_a_verdict(name):
@@ -234,3 +259,20 @@ def test_a_datasets_verdict_names_its_own_stage_and_its_totals_count_filters_and
     # Other tests' failed refreshes, which belong to no dataset, may open that line.
     assert "resize" not in str(found) and "worker restarts: 1." in str(found).lower()
     assert (totals.samples_filtered, totals.worker_restarts) == (3, 1)
+
+
+@pytest.mark.parametrize("came_back", [False, True])
+def test_the_bottleneck_of_a_hang_is_the_stage_that_hangs_and_not_the_costliest(came_back):
+    ledger = Ledger()
+    for stage, cause, lost in [
+        ("transform", "slow_stage", 30),
+        ("parse", "slow_stage", 5),
+        ("collate", "hang", 29),
+    ]:
+        cause = "hang" if came_back and stage == "parse" else cause
+        for metric in (catalogue.TRAINER_WAIT, catalogue.WAIT_CAUSES, catalogue.TRAINER_LOST):
+            ledger.add(metric, lost, {"stage": stage, "cause": cause})
+    stuck = Finding("stall" if came_back else "stuck", "", 29, 0, detail="collate")
+    waiting = [] if came_back else [Finding("waiting", "", 29, 0, detail="hang")]
+    found = judge(ledger, Facts([stuck, *waiting]))
+    assert (found.cause, found.bottleneck) == ("hang", "collate")

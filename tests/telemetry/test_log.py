@@ -104,6 +104,24 @@ def test_a_key_cannot_drive_the_terminal_or_forge_a_line_and_a_signed_query_is_h
     assert "url=https://host/a.tar " in second
 
 
+def test_a_stuck_log_handler_holds_up_no_training_and_outputs_asked_for_meanwhile_open_later(tmp_path):
+    code = """
+        import logging
+        stuck, released = threading.Event(), threading.Event()
+        logging.basicConfig()
+        logging.getLogger("shardscope").addFilter(lambda record: stuck.set() or released.wait())
+        stream(retries=1)
+        stuck.wait()
+        shardscope.observe(record=sys.argv[1])
+        for _ in shardscope.watch(range(100)):
+            batches = shardscope.stats().batches
+        released.set()
+        until(lambda: os.listdir(sys.argv[1]))
+        tell(batches)
+        """
+    assert told(job(code, tmp_path)) >= 99
+
+
 def overdue_line(containing, code, *args):
     """The first such line of a job, which holds a worker up with `released.wait`."""
     listening = f"""

@@ -36,12 +36,15 @@ CODE = """
         def look():
             try:
                 until(lambda: shardscope.diagnose(name).cause == "hang")
-                until(lambda: stalls)
+                until(lambda: any("sample" in each for each in stalls))
+                if name == "native":
+                    until(lambda: any("in holding_the_gil" in each.get("line", "") for each in stalls))
                 named.append(name)
                 if name == "python":  # so that the hang is most of the waiting, however slow the start was
                     time.sleep(shardscope.diagnose(name).wait_seconds)
             finally:
-                verdicts[name] = str(shardscope.diagnose(name))
+                found = shardscope.diagnose(name)
+                verdicts[name] = found.bottleneck, str(found)
                 released.set()
 
         released.clear()
@@ -56,8 +59,7 @@ CODE = """
 
     class Processor:
         def on_end(self, span):
-            # On a busy machine the first batch is overdue too, before any sample is in hand.
-            if span.name == "shardscope.stall" and "sample" in span.attributes:
+            if span.name == "shardscope.stall":
                 stalls.append(dict(span.attributes))
 
     verdicts, causes, stalls, named = {}, {}, [], []
@@ -68,7 +70,8 @@ CODE = """
     train("own in workers", own(in_python), 2)
     train("healthy", ours(never), 2, hangs=False)
     assert len(named) == 4, f"only these were seen to hang while diagnose() was polled: {named}"
-    tell([verdicts, causes, stalls[0]])
+    # On a busy machine the first batch is overdue too, before any sample is in hand.
+    tell([verdicts, causes, next(each for each in stalls if "sample" in each)])
 """
 
 
@@ -82,18 +85,20 @@ def result(tmp_path_factory):
     ("name", "named"),
     [
         ("python", r"Worker 1 has been stuck for \d+ s on sample 00020 of \S+001\.tar, at \S+ in in_python"),
-        ("native", r"Worker 1 has been stuck for \d+ s"),
+        ("native", r"Worker 1 has been stuck for \d+ s.*, at \S+ in holding_the_gil"),
         ("own", r"The main process has been stuck for \d+ s, at \S+ in in_python"),
         ("own in workers", r"The loader has been stuck for \d+ s\."),
     ],
 )
 def test_a_hang_is_named_as_closely_as_can_be_known(result, name, named):
-    verdict = told(result)[0][name]
+    bottleneck, verdict = told(result)[0][name]
+    assert bottleneck == "transform", verdict
     assert re.search(named, verdict) and "more workers" not in verdict, verdict
 
 
 def test_the_log_and_a_span_have_the_sample_and_a_healthy_loader_has_no_hang(result):
     assert re.search(r"overdue.*worker 1 [^;]* on sample 00020 of [^;]* in in_python", result.stderr)
+    assert re.search(r"overdue.*worker 1 [^;]* in holding_the_gil", result.stderr)
     _, causes, stall = told(result)
     assert (stall["sample"], stall["worker"], stall["awaited"]) == ("00020", 1, True)
     assert causes["python"] == "hang" and causes["healthy"] not in ("hang", "slow_sample")

@@ -112,8 +112,8 @@ class Observer:
             self._logs[dataset].done = live.get().step(dataset)
         self._window = Window()
 
-    def findings(self) -> list[Finding]:
-        return [*self.kept.greatest(), *self._under_way, *self.usage.leaks.values()]
+    def findings(self, most: int | None) -> list[Finding]:
+        return [*self.kept.greatest(most), *self._under_way, *self.usage.leaks.values()]
 
     def steps(self, first: Sequence[int] = ()) -> list[Steps]:
         """Each loader's, in the order of their first use, from its `first` step."""
@@ -152,7 +152,8 @@ class Observer:
             and (before.producer.pid, before.url, before.sample)
             == (found.producer.pid, found.url, found.sample)
         ):
-            before.seconds, before.frames, found = found.seconds, found.frames, before
+            before.position, before.seconds, before.frames = found.position, found.seconds, found.frames
+            found = before
         if found:
             self.hold_ups[wait.key] = found
         return found
@@ -225,6 +226,8 @@ class Observer:
             return "slow_sample" if stretch.sample else None
         if self._goes_on(stretch):
             self._under_way.append(finding_of("stuck", stretch))
+        elif not stretch.sample:
+            self.kept.add(finding_of("stall", stretch))
         return "hang"
 
     def _keep_as_slow(self, stretch: Stretch) -> None:

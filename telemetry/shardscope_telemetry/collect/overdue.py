@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from shardscope_telemetry import catalogue, settings, stacks
 from shardscope_telemetry.collect import stretches
 from shardscope_telemetry.collect.observer import Observer, finding_of
-from shardscope_telemetry.collect.stretches import SILENT_SECONDS, Stretch
+from shardscope_telemetry.collect.stretches import Stretch
 from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.wire.channel import EXPORT_INTERVAL, SILENT_SECONDS
 from shardscope_telemetry.wire.messages import Activity, ProcessState, SpanContext, SpanRecord, clean
 from shardscope_telemetry.wire.recorder import Recorder, warn
 from shardscope_telemetry.wire.status import Wait, live
@@ -35,10 +36,12 @@ class Overdue:
         for stretch in own:
             stretches.fetch_stack(stretch, processes)
         lacks_stack = any(each.sample and each.seconds > 1 and not each.frames for each in own)
+        held_up = observer.hold_ups.get(wait.key)
+        if wait.dataset not in loaders.get().setups and not (held_up and held_up.frames):
+            lacks_stack |= any(time.monotonic() - each.heard_at > 2 * EXPORT_INTERVAL for each in processes)
         if lacks_stack and wait.seconds < due + _DUMP_SECONDS:
             return
         self._told = wait.key, wait.seconds
-        held_up = observer.hold_ups.get(wait.key)
         if held_up and held_up.producer.number is not None:
             wait, own = wait._replace(producer=held_up.producer), [held_up]
         for stretch in own:
@@ -115,7 +118,9 @@ def _describe_report(state: ProcessState) -> str:
         for each in state.activities
     )
     words = [f"worker {state.worker} (pid {state.pid})", doing or "idle or in untimed code", *_silence(state)]
-    return " ".join(words + [f"at {stacks.as_text(state.stack)}"] * bool(state.stack))
+    if state.stack and (state.dumped or silence <= SILENT_SECONDS):
+        words.append(f"at {stacks.as_text(state.stack)}")
+    return " ".join(words)
 
 
 def _subject(doing: Activity) -> str:

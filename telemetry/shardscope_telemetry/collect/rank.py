@@ -18,7 +18,7 @@ from shardscope_telemetry.collect.overdue import Overdue
 from shardscope_telemetry.collect.peers import Peers
 from shardscope_telemetry.collect.receiver import Receiver
 from shardscope_telemetry.collect.sightings import Stays, sightings
-from shardscope_telemetry.findings import Ending, Finding, ending_of
+from shardscope_telemetry.findings import KEPT, Ending, Finding, ending_of
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.outputs.wanted import open_wanted
@@ -58,7 +58,8 @@ class Rank:
         self._reports: deque[Report] = deque()
         self._child_exit = ChildExit()
         self._driving = threading.RLock()
-        self._configured: object = None
+        self._configured: tuple[Settings, identity.Placement] | None = None
+        self._deferred: tuple[Settings, identity.Placement] | None = None
         self._closed = False
         try:
             self.receiver.listen(listener())
@@ -71,15 +72,18 @@ class Rank:
         return {"run": self.run, "rank": str(self.placement.rank)}
 
     def configure(self, settings: Settings) -> None:
-        """Open the outputs that are wanted and not yet open."""
+        """Open the outputs that are wanted. While an output is stuck, that is left to the rank's thread."""
         wanted = (settings, identity.placement())  # the process group may have come up since the start
-        if wanted != self._configured:
-            with self._driving:
-                self.settings, self.placement = self._configured = wanted
-                self.run = settings.run or self.run
-                live.get().batches_per_step = settings.batches_per_step
-                self._publish_info()
-                open_wanted(self, self.outputs)
+        if wanted == (self._deferred or self._configured):
+            return
+        live.get().batches_per_step = settings.batches_per_step
+        if not self._driving.acquire(timeout=PATIENCE_SECONDS):
+            self._deferred = wanted
+            return
+        try:
+            self._apply(wanted)
+        finally:
+            self._driving.release()
 
     def snapshot(self, ask_workers: bool = False) -> Snapshot:
         self.receiver.collect(ask_workers)
@@ -101,9 +105,9 @@ class Rank:
             self._meet_peers()
             self.receiver.collect()
 
-    def findings(self) -> list[Finding]:
+    def findings(self, most: int | None = KEPT) -> list[Finding]:
         with self._observing:
-            return self._observer.findings()
+            return self._observer.findings(most)
 
     def steps(self) -> list[Steps]:
         with self._observing:
@@ -189,7 +193,10 @@ class Rank:
 
     def _settle_on_time(self) -> None:
         with self._observing:
-            self.settle(ask_workers=self._observer.waited() > 0.05 * SETTLE_SECONDS)
+            is_waiting = self._observer.waited() > 0.05 * SETTLE_SECONDS
+            self.settle(ask_workers=is_waiting)
+            if is_waiting:
+                self.receiver.fetch_silent_stacks()
             self._overdue.check(self._observer, self.processes())
         self._publish_info()
 
@@ -234,8 +241,17 @@ class Rank:
             self.count_dropped("spans", len(report["spans"]))
             self.count_dropped("logs", len(report["notes"]))
 
+    def _apply(self, wanted: tuple[Settings, identity.Placement]) -> None:
+        self.settings, self.placement = self._configured = wanted
+        self._deferred = None
+        self.run = self.settings.run or self.run
+        self._publish_info()
+        open_wanted(self, self.outputs)
+
     def _deliver(self) -> None:
-        if self._reports and self._configured is None:
+        if deferred := self._deferred:
+            self._apply(deferred)
+        elif self._reports and self._configured is None:
             self.configure(self.settings)
         while self._reports:
             report = self._reports.popleft()

@@ -1,17 +1,18 @@
 """The rank's receiver: sums what its processes report, and passes their events on."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.wire import channel, quick_json
+from shardscope_telemetry.wire import channel, dumps, quick_json
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 from shardscope_telemetry.wire.recorder import Recorder
 
@@ -24,6 +25,13 @@ class _Worker:
     unparsed: bytearray = field(default_factory=bytearray)
     answers_owed: int = 0
     state: ProcessState | None = None
+    dump_pipe: int | None = None  # only torch's workers send one
+
+    def close(self) -> None:
+        self.connection.close()
+        pipe, self.dump_pipe = self.dump_pipe, None
+        if pipe is not None:
+            os.close(pipe)
 
 
 def _wait_readable(sockets: Iterable[socket.socket], seconds: float) -> bool:
@@ -72,6 +80,17 @@ class Receiver:
                 self._ask_workers()
             self._own_state = self._take(self._recorder.drain())
 
+    def fetch_silent_stacks(self) -> None:
+        """Of torch's workers that hold the GIL, and so cannot report. Call it right after `collect`."""
+        with self._lock:
+            for worker in self._workers:
+                state, pipe = worker.state, worker.dump_pipe
+                if pipe is None or state is None or state.dumped:
+                    continue
+                is_silent = time.monotonic() - state.heard_at >= channel.SILENT_SECONDS
+                if is_silent and (frames := dumps.fetch(pipe, state.pid)):
+                    worker.state = replace(state, stack=frames, dumped=True)
+
     def processes(self) -> list[ProcessState]:
         with self._lock:
             return [s for s in (self._own_state, *(worker.state for worker in self._workers)) if s]
@@ -94,8 +113,10 @@ class Receiver:
         return complete
 
     def close_sockets(self) -> None:
-        for each in self._sockets():
-            each.close()
+        for worker in self._workers:
+            worker.close()
+        if self._listener:
+            self._listener.close()
         self._listener, self._workers = None, []
 
     def _sockets(self) -> list[socket.socket]:
@@ -128,8 +149,14 @@ class Receiver:
     def _read(self, worker: _Worker) -> None:
         ended = True
         try:
-            while data := worker.connection.recv(1 << 18):
+            while True:
+                data, pipes, _, _ = socket.recv_fds(worker.connection, 1 << 18, 1)
+                if not data:
+                    break
                 worker.unparsed += data
+                for pipe in pipes:
+                    os.set_inheritable(pipe, False)
+                    worker.dump_pipe = pipe
         except BlockingIOError:
             ended = False
         except OSError:
@@ -140,9 +167,11 @@ class Receiver:
                 report, answers = quick_json.loads(line)
                 worker.state = self._take(report)
                 worker.answers_owed -= answers
+        if lines and worker.dump_pipe is not None:
+            dumps.discard(worker.dump_pipe)
         if ended:
             worker.answers_owed = 0
-            worker.connection.close()
+            worker.close()
             self._workers.remove(worker)
 
     def _take(self, report: Report) -> ProcessState:

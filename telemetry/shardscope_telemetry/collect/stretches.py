@@ -8,11 +8,9 @@ from dataclasses import dataclass
 
 from shardscope_telemetry import stacks
 from shardscope_telemetry.redact import public_url, redact
-from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
+from shardscope_telemetry.wire.channel import SILENT_SECONDS
 from shardscope_telemetry.wire.messages import ProcessState
 from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Producer
-
-SILENT_SECONDS = 3 * EXPORT_INTERVAL
 
 
 @dataclass(eq=False)
@@ -78,6 +76,6 @@ def fetch_stack(stretch: Stretch, processes: Sequence[ProcessState]) -> None:
     elif state and silence < min(stretch.seconds, SILENT_SECONDS) and state.stack:
         frames = state.stack
     elif not stretch.frames and min(silence, stretch.seconds) >= SILENT_SECONDS:
-        frames = stacks.frames_in_dump(producer.dump_stacks())
+        frames = producer.dump_stack()
     if frames and _position(producer) == stretch.position:
         stretch.frames = frames

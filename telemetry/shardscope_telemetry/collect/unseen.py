@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from shardscope_telemetry import stacks
 from shardscope_telemetry.collect import causes
-from shardscope_telemetry.collect.stretches import SILENT_SECONDS, Stretch
+from shardscope_telemetry.collect.stretches import Stretch
 from shardscope_telemetry.loaders import loaders
+from shardscope_telemetry.wire.channel import SILENT_SECONDS
 from shardscope_telemetry.wire.messages import ProcessState
 from shardscope_telemetry.wire.status import ALL_ITEMS, NO_ITEM, Producer, Status, Wait, live
 
@@ -36,7 +37,8 @@ def hold_up(
     silent = [state for state in theirs if now - state.heard_at > max(SILENT_SECONDS, hang_seconds)]
     if silent and wait.seconds >= hang_seconds:
         state = min(silent, key=lambda each: each.heard_at)
-        return _of_worker(wait, state, ("other", 0.0, NO_ITEM), now - state.heard_at)
+        stage = "transform" if state.dumped and stacks.is_on_samples(state.stack) else "other"
+        return _of_worker(wait, state, (stage, 0.0, NO_ITEM), now - state.heard_at)
     # Where workers report a stage, that says what the wait is for.
     if doing or wait.producer is None or not causes.stands_out(wait.seconds, longest, hang_seconds):
         return None
@@ -59,6 +61,6 @@ def _of_worker(
     sample: str = "",
 ) -> Stretch:
     producer = Producer(wait.dataset, Status(), state.pid, state.worker)
-    # Without a sample it has fallen silent, and its last stack is from before that.
-    frames = state.stack if sample else ()
+    # Without a sample it has fallen silent, and the stack that it last reported is from before that.
+    frames = state.stack if sample or state.dumped else ()
     return Stretch(producer, position, time.perf_counter() - seconds, seconds, url, sample, frames)

@@ -1,11 +1,13 @@
 """The per-process exporter: sends a worker's records to its rank, one JSON report a line."""
 
 import contextlib
+import os
 import socket
 import threading
 import time
 
-from shardscope_telemetry.wire import quick_json
+from shardscope_telemetry import identity
+from shardscope_telemetry.wire import dumps, quick_json
 from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
 from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import LOOK_SECONDS
@@ -22,6 +24,9 @@ class Exporter:
         self._connection.settimeout(LOOK_SECONDS)
         self._thread = threading.Thread(target=self._run, name="shardscope-exporter", daemon=True)
         self._thread.start()
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if identity.worker() is not None and in_main_thread and dumps.is_signal_free():
+            self._offer_dumps()
 
     def close(self) -> None:
         """Send what is left. A rank that has stopped listening cannot hold up this process's exit."""
@@ -31,6 +36,18 @@ class Exporter:
 
     def abandon(self) -> None:
         self._connection.close()
+
+    def _offer_dumps(self) -> None:
+        """torch's workers are given no pipe for their stack, so they make one and send the rank its end."""
+        with contextlib.suppress(OSError):
+            theirs, ours = os.pipe()
+            try:
+                for end in (theirs, ours):
+                    os.set_blocking(end, False)
+                dumps.write_on_signal(ours)
+                socket.send_fds(self._connection, [b" "], [theirs])  # JSON allows a space before a report
+            finally:
+                os.close(theirs)
 
     def _run(self) -> None:
         with self._connection, contextlib.suppress(OSError):

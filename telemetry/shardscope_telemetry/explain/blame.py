@@ -39,13 +39,19 @@ def lost_by_cause(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> 
             lost[_PLAIN_CAUSES.get(stage, "slow_stage")] += seconds
     if "hang" in lost:
         # One call is first slow and then a hang. If it came back before it was overdue, it was only slow.
-        came_back = facts.first("slow_sample") and not (facts.first("stuck") or facts.first("stall"))
+        came_back = facts.first("slow_sample") and not facts.hang
         lost["slow_sample" if came_back else "hang"] = lost.pop("hang") + lost.pop("slow_sample", 0.0)
     return dict(lost)
 
 
-def stage_of(cause: str, stages: Mapping[str, float]) -> str:
+def stage_of(cause: str, stages: Mapping[str, float], ledger: Ledger, facts: Facts) -> str:
     """The word for `bottleneck`."""
+    if cause in ("hang", "slow_sample"):
+        found = (cause == "hang" and facts.hang) or facts.first("slow_sample")
+        if found and (stage := found.detail or "other") in _WORK:
+            # As in `_inferred`: where parsing is not timed, untimed work is the dataset's own code.
+            is_ours = facts.setup(ledger) or ledger.total(metrics.STAGE_SECONDS, stage="parse")
+            return stage.replace("other", "collate" if is_ours else "transform")
     if cause in STORE_CAUSES:
         return "storage"
     if cause in ("credentials", "startup", "other_rank"):
@@ -65,9 +71,8 @@ def blame(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> Blame:
     # One object or sample is named only if mending it would make a difference.
     is_minor = cause in ("slow_object", "slow_sample") and lost[cause] < sum(lost.values()) / 3
     if (cause not in ORDINARY or cause == "cpu") and not is_minor:
-        return Blame(
-            cause, stage_of(cause, stages), CAUSE_NAMES[cause], lost[cause] / sum(lost.values()), split
-        )
+        part = lost[cause] / sum(lost.values())
+        return Blame(cause, stage_of(cause, stages, ledger, facts), CAUSE_NAMES[cause], part, split)
     stage = ranked[0][0]
     if stage == "other":
         return _inferred(ledger, stages, split)

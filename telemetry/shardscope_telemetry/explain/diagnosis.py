@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import Diagnosis, judge
+from shardscope_telemetry.findings import Finding, gained
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.steps import JobLoss
@@ -19,6 +20,7 @@ class _Mark(NamedTuple):
     time: float
     totals: Ledger
     job: JobLoss | None
+    findings: list[Finding]
 
 
 def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> Diagnosis:
@@ -34,9 +36,10 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
             "none", "No verdict: telemetry is off, or this is a worker and not the main process."
         )
     rank.settle()
-    place, findings, totals = rank.placement, rank.findings(), rank.totals()
-    now = _Mark(time.time(), totals, rank.job() if place.world_size > 1 else None)
-    then: _Mark = (since and since.mark) or _Mark(0.0, Ledger(), None)
+    # All findings, since the greatest of an interval need not be among the greatest of the run.
+    place, findings, totals = rank.placement, rank.findings(most=None), rank.totals()
+    now = _Mark(time.time(), totals, rank.job() if place.world_size > 1 else None, findings)
+    then: _Mark = (since and since.mark) or _Mark(0.0, Ledger(), None, [])
     names = None if dataset is None else loaders.get().family(dataset)
 
     def is_covered(name: str, at: float) -> bool:
@@ -44,7 +47,7 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
 
     failure = live.get().failure
     facts = Facts(
-        findings=[each for each in findings if is_covered(each.dataset, each.time)],
+        findings=[each for each in gained(findings, then.findings) if is_covered(each.dataset, each.time)],
         setups=loaders.get().setups.copy(),
         ending=failure if failure and is_covered(failure.dataset, failure.time) else None,
         job=now.job.since(then.job) if now.job and then.job else now.job,

@@ -6,7 +6,7 @@ from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.facts import Capacity, Facts
 from shardscope_telemetry.explain.words import STAGE_NAMES, counted, megabytes
-from shardscope_telemetry.findings import Ending
+from shardscope_telemetry.findings import KEPT, Ending
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.totals import Stats, by_label
 
@@ -28,7 +28,7 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
     if cause == "slow_object" and (objects := facts.all("slow_object")):
         worst = [each for each in objects[:3] if each.value >= objects[0].value / 4]
         return f"The time went to {words.listed((each.url, each.value) for each in worst)}."
-    if cause == "hang" and (found := facts.first("stuck") or facts.first("stall")):
+    if cause == "hang" and (found := facts.hang):
         on = f" on {words.sample(found)}" if found.sample else ""
         state = "has been stuck" if found.kind == "stuck" else "was stuck"
         at = f", at {found.line}" if found.line else ""
@@ -68,7 +68,7 @@ def details(cause: str, ledger: Ledger, stats: Stats, facts: Facts) -> Iterator[
     if cause in STORE_CAUSES:
         yield from _storage(ledger, stats)
     if cause in ("slow_stage", "cpu"):
-        lines = facts.all("hot_line")
+        lines = facts.all("hot_line")[:KEPT]  # as many as a record has, so that the report agrees
         if (seen := sum(each.value for each in lines)) >= 0.25:
             hottest = (
                 f"{each.line} ({each.value / seen:.0%})" for each in lines[:3] if each.value >= seen / 10

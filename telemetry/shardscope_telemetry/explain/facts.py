@@ -33,6 +33,11 @@ class Facts:
     def first(self, kind: Kind) -> Finding | None:
         return next(iter(self.all(kind)), None)
 
+    @property
+    def hang(self) -> Finding | None:
+        """The one under way, or else the latest."""
+        return self.first("stuck") or self.first("stall")
+
     def setup(self, ledger: Ledger) -> LoaderSettings | None:
         """Of the loader that was waited for most, if it is ours."""
         return self.setups.get(next(iter(by_label(ledger, metrics.TRAINER_WAIT, "dataset")), ""))

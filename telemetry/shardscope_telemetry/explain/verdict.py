@@ -74,7 +74,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     }
     share = waited / (waited + stepped) if waited else 0.0
     own = _own(ledger, stages, facts, waited, share)
-    lead = _failure(stages, facts) or _stopped(stages, facts) or _job(ledger, stages, facts, waited) or own
+    known = ledger, stages, facts
+    lead = _failure(*known) or _stopped(*known) or _job(*known, waited) or own
     found = lead.blame
     causes = [found.cause, *(each for each in _alarms(ledger, facts) if each != found.cause)]
     if causes[1:] and found.cause in ORDINARY:
@@ -141,21 +142,22 @@ def _own(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: floa
     return _Lead(found, f"{opening} {found.name} {share * found.part:.0%} of the time{rest}")
 
 
-def _failure(stages: Mapping[str, float], facts: Facts) -> _Lead | None:
+def _failure(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> _Lead | None:
     if facts.ending is None or facts.ending.outcome != "failed":
         return None
     if (cause := facts.ending.cause) == "none":
         return _Lead(_NOTHING, "")
-    stage = "none" if cause in ("memory", "shared_memory", "worker_died") else stage_of(cause, stages)
+    has_stage = cause not in ("memory", "shared_memory", "worker_died")
+    stage = stage_of(cause, stages, ledger, facts) if has_stage else "none"
     return _Lead(Blame(cause, stage, CAUSE_NAMES[cause], 1.0), f"The cause is {CAUSE_NAMES[cause]}.")
 
 
-def _stopped(stages: Mapping[str, float], facts: Facts) -> _Lead | None:
+def _stopped(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> _Lead | None:
     wait = facts.first("waiting")
     if wait is None or wait.value < _STOPPED_SECONDS or (cause := wait.detail) in (*ORDINARY, "other_rank"):
         return None
     sentence = f"No batch for {wait.value:.0f} s, because of {CAUSE_NAMES[cause]}."
-    return _Lead(Blame(cause, stage_of(cause, stages), CAUSE_NAMES[cause], 1.0), sentence)
+    return _Lead(Blame(cause, stage_of(cause, stages, ledger, facts), CAUSE_NAMES[cause], 1.0), sentence)
 
 
 def _job(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: float) -> _Lead | None:
@@ -178,7 +180,8 @@ def _job(ledger: Ledger, stages: Mapping[str, float], facts: Facts, waited: floa
     cause = max(job.causes, key=job.causes.__getitem__)
     found = blame(ledger, stages, facts) if stages else _NOTHING
     if found.cause == "other_rank" or (found.cause != cause and waited < 0.8 * job.lost):
-        found = Blame(cause, stage_of(cause, {worst.stage: 1.0}), CAUSE_NAMES[cause], 1.0)
+        # This rank's findings say nothing of another's stage.
+        found = Blame(cause, stage_of(cause, {worst.stage: 1.0}, ledger, Facts()), CAUSE_NAMES[cause], 1.0)
     turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""
     return _Lead(found, f"{opening} to {found.name}{turns}.")
 

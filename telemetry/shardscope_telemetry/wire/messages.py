@@ -74,6 +74,9 @@ class ProcessState:
     activities: list[Activity]
     stack: list[Frame]
     heard_at: float  # time.monotonic()
+    dumped: bool = (
+        False  # it has fallen silent, and `stack` is where it is stuck and not what it last reported
+    )
 
 
 @dataclass(frozen=True)

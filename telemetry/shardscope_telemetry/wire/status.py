@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from shardscope_telemetry.catalogue import STAGE_SECONDS
 from shardscope_telemetry.findings import Ending
 from shardscope_telemetry.process import PerProcess
+from shardscope_telemetry.stacks import Frame
 
 LOOK_SECONDS = 0.05  # between looks at statuses and stacks
 PAGE_BYTES = 2048
@@ -62,7 +63,7 @@ class Producer:
     number: int | None = None
     thread: int | None = None
     ready: Callable[[], int] = int  # batches that have arrived and wait for the trainer
-    dump_stacks: Callable[[], str] = str  # asks for a dump, and gives that of the call before
+    dump_stack: Callable[[], list[Frame]] = list  # see `dumps.fetch`
     replaces_dead: bool = False
     ended: bool = False
 
