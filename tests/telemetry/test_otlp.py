@@ -45,7 +45,7 @@ def test_spans_and_metrics_follow_the_standard_settings(protocol):
 
 
 def test_a_pushed_counter_starts_at_zero_even_if_it_moved_before_the_first_push(collector):
-    job("stream(retries=3)", env=collector.env)
+    job("stream(retries=3)", env=collector.env | {"OTEL_METRIC_EXPORT_INTERVAL": 2**63 - 1})  # only at exit
     series = {"dataset": "train", "reason": "reset"}.items()
     points = [
         p for p in collector.points if p.name == "shardscope_retries_total" and series <= p.labels.items()

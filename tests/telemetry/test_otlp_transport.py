@@ -62,6 +62,18 @@ def test_a_body_is_compressed_as_asked(send, compression, expand):
     assert headers.get("Content-Encoding", "none") == compression
 
 
+def test_an_endpoints_query_stays_after_the_signals_path(send):
+    with http_server() as (address, seen):
+        assert send(endpoint=f"http://{address}/base/?token=a")
+    assert seen[0][0] == "/base/v1/traces?token=a"
+
+
+def test_a_login_without_a_scheme_is_refused_and_not_shown(send):
+    with http_server() as (address, _), pytest.raises(ValueError, match="ENDPOINT must start with") as error:
+        send(endpoint=f"me:hunter22@{address}", timeout=0.1)
+    assert "hunter22" not in str(error.value)
+
+
 def test_a_signals_own_settings_win_and_its_endpoint_is_used_as_it_is(send):
     with http_server() as (address, seen):
         own = {"traces_endpoint": f"http://me:pw@{address}/spans", "traces_headers": "A=b%20c, key=x=="}

@@ -18,7 +18,7 @@ class Sender(threading.Thread):
     def __init__(self, signal: str, interval: float, work: Callable[["Sender"], None]) -> None:
         super().__init__(name=f"shardscope-otlp-{signal.lower()}", daemon=True)
         self._url = otlp_endpoint(signal)
-        self._interval = interval
+        self._interval = min(interval, threading.TIMEOUT_MAX)
         self._work = work
         self._post = otlp_transport.connect(signal)
         self._timeout = settings.number(otlp_transport.variable(signal, "TIMEOUT"), 10)

@@ -43,6 +43,10 @@ def connect(signal: str) -> Post:
     """For TRACES or METRICS. Raises ValueError for a bad setting."""
     protocol = _choice(signal, "PROTOCOL", "http/protobuf", "grpc")
     compression = _choice(signal, "COMPRESSION", "none", *_COMPRESSORS)
+    url = otlp_endpoint(signal)
+    if "@" in url and "://" not in url and not url.startswith("unix"):
+        # Without a scheme, a password would not be recognized, and so not hidden, in log lines.
+        raise ValueError(f"{variable(signal, 'ENDPOINT')} must start with http:// or https://.")
     return (_grpc if protocol == "grpc" else _http)(signal, compression)
 
 
@@ -87,7 +91,8 @@ def _login(url: str, kind: str) -> dict[str, str]:
 def _http(signal: str, compression: str) -> Post:
     url = otlp_endpoint(signal)
     if not settings.text(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"):
-        url = f"{url.removesuffix('/')}/v1/{signal.lower()}"
+        base, mark, query = url.partition("?")
+        url = f"{base.removesuffix('/')}/v1/{signal.lower()}{mark}{query}"
     headers = {"content-type": "application/x-protobuf", **_login(url, "basic_auth"), **_headers(signal)}
     if compression != "none":
         headers["content-encoding"] = compression
@@ -124,10 +129,8 @@ def _grpc(signal: str, compression: str) -> Post:
     url = otlp_endpoint(signal)
     parts = urlsplit(url)
     target, login = url, {}
-    if parts.scheme in (
-        "http",
-        "https",
-    ):  # gRPC would take a login for part of the host, and show it in errors
+    if parts.scheme in ("http", "https"):
+        # gRPC would take a login for part of the host, and show it in errors.
         target, login = parts.netloc.rpartition("@")[2], _login(url, "basic_auth")
     insecure = _setting(signal, "INSECURE").lower() or str(parts.scheme == "http").lower()
     options = [("grpc.max_reconnect_backoff_ms", 5000)]  # the default would miss a restart for two minutes
