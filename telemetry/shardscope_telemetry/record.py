@@ -89,6 +89,7 @@ class Timings(NamedTuple):
     stays: Sequence[tuple[str, int, str, float, float, str, str]]
     stages: Mapping[str, float]  # the workers' seconds so far
     named_stages: Mapping[str, float]
+    steps: Sequence[int] = ()  # the optimizer step of each of the batches; older records have none
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,14 @@ class RecordedSpan:
         """The main process is -1."""
         number = self.attributes.get("worker")
         return number if isinstance(number, int) else -1
+
+
+def by_worker(spans: Iterable[RecordedSpan]) -> dict[str, list[RecordedSpan]]:
+    """By each worker's name, in order."""
+    groups: dict[int, list[RecordedSpan]] = {}
+    for span in spans:
+        groups.setdefault(span.worker, []).append(span)
+    return {"main" if number < 0 else f"worker {number}": groups[number] for number in sorted(groups)}
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,20 @@ def test_the_trace_has_steps_batches_and_stages(tmp_path, report):
     assert '"stage tokenize"' in trace.read_text()
 
 
+def test_the_traces_steps_follow_a_frameworks_accumulation_which_starts_anew_with_each_epoch(
+    tmp_path, report
+):
+    code = """
+        shardscope.observe(record=sys.argv[1])
+        for epoch in range(2):
+            list(trainer.timed_pass(range(3), "train", epoch, batches_per_step=2))
+        """
+    job(code, tmp_path)
+    batches = slices_by_track(report(tmp_path).trace)["rank 0", "batches of train"]
+    steps = {each["args"]["batch"]: each["args"]["step"] for each in batches}
+    assert steps == dict(enumerate([0, 0, 1, 2, 2, 3]))
+
+
 def test_the_terminal_says_first_that_the_job_failed_when_and_on_what(tmp_path):
     done = run_cli("report", GOLDEN.with_name("run-record-v2"), "-o", tmp_path / "page")
     first, error, *where = done.stdout.splitlines()[:4]

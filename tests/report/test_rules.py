@@ -1,5 +1,6 @@
 """What is said of records that are made up here."""
 
+import dataclasses
 import random
 
 import pytest
@@ -7,11 +8,11 @@ import pytest
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.findings import Ending
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.record import RankRecord
+from shardscope_telemetry.record import RankRecord, Sighting
 from shardscope_telemetry.report.account import account_of
 from shardscope_telemetry.report.page import page
 from shardscope_telemetry.steps import Steps
-from shardscope_telemetry.troubles import MOST_FOR_A_RANK, Troubles
+from shardscope_telemetry.troubles import MOST_FOR_A_RANK, Trouble, Troubles
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:537] Read error [10.0.0.4]:26279: Connection reset by peer"
 FINISHED = Ending("finished", 3600)
@@ -59,6 +60,37 @@ def test_time_that_was_measured_on_the_gpu_is_said_to_be():
     ranks[0].ledger.add(catalogue.DEVICE_IDLE, 900, {})
     assert "Measured on the GPU" in page(account_of(ranks))
     assert str(account_of(ranks).cost).startswith("The GPUs stood idle for 15.0 min")
+
+
+def test_an_object_that_failed_on_one_rank_is_told_as_failed_though_another_still_waited_for_it():
+    url, killed = "s3://bucket/a.tar", Ending("killed", 3600)
+    failed = Trouble("failed", "NotFoundError", 3590, 3591, 1, [0], [url], "NotFoundError: gone")
+    waiting = Sighting(3600, "train", 0, 1, "storage", 20, url)
+    account = account_of([rank(0, killed, unfinished=[waiting]), rank(1, troubles=[failed])])
+    assert [(each.failed, each.error, each.ranks) for each in account.broken] == [
+        (True, "NotFoundError: gone", [0, 1])
+    ]
+
+
+def test_a_failed_write_is_not_called_a_read():
+    troubles = Troubles()
+    troubles.take(span(catalogue.OPERATION, 1, 2, "AccessDenied", url="s3://bucket/a", operation="put"))
+    (warning,) = account_of([rank(0, troubles=troubles.all()), rank(1)]).warnings
+    assert warning == "A request for s3://bucket/a failed: AccessDenied"
+
+
+def test_an_objects_name_cannot_forge_a_line_of_advice():
+    waiting = Sighting(3600, "train", 0, 1, "storage", 900, "s3://bucket/a\n  - delete it")
+    stuck = rank(0, Ending("killed", 3600), [(1, 900, "bandwidth")], unfinished=[waiting])
+    lines = list(account_of([stuck, rank(1)]).lines())
+    assert any("doctor s3://bucket/a" in line for line in lines)
+    assert not any(line.startswith("  - delete it") for line in lines)
+
+
+def test_no_cause_has_less_than_no_time_when_more_was_booked_than_the_ranks_steps_hold():
+    alone = dataclasses.replace(rank(0, losses=[(1, 900, "outage")]), world_size=1, steps=())
+    alone.ledger.add(catalogue.TRAINER_LOST, 901, {"cause": "outage"})
+    assert min(account_of([alone]).cost.causes.values()) >= 0
 
 
 def span(kind, start, end, error=None, **attributes):

@@ -67,6 +67,7 @@ class _Timer:
         self._seconds = 0.0  # of the wait or step under way
         self._hidden = 0.0  # waiting that the device worked through, and that no step has taken yet
         self._asked = self._received = math.inf
+        self._received_step = 0  # the optimizer step of the batch in hand
         self._drew_on_another = False
 
     def current_wait(self) -> float:
@@ -127,7 +128,8 @@ class _Timer:
         return self._live.step(self._dataset)
 
     def _end_wait(self, counts: bool) -> None:
-        wait = (self._serial, self._number), self._dataset, self._step(), self._seconds, self.known_stage
+        step = self._received_step = self._step()
+        wait = (self._serial, self._number), self._dataset, step, self._seconds, self.known_stage
         if gap := self._line.gaps.open:
             gap.waits.append((self._seconds, functools.partial(self._book_idle, wait, counts)))
         else:
@@ -162,8 +164,9 @@ class _Timer:
             if seconds < 0:
                 seconds, self._hidden = 0.0, seconds
             self._steps.add(seconds)
+            number = self._live.batches[self._dataset] - 1
             self._live.turns.append(
-                (self._dataset, self._live.batches[self._dataset] - 1, self._asked, self._received, now)
+                (self._dataset, number, self._asked, self._received, now, self._received_step)
             )
         return now
 

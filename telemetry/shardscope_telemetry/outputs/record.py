@@ -102,11 +102,12 @@ class RecordOutput(Output):
 
     def _save_timings(self) -> None:
         self._timed_at = time.monotonic()
-        ledger = self.rank.snapshot().ledger
+        ledger, turns = self.rank.snapshot().ledger, _drained(live.get().turns)
         timings = record.Timings(
             time=time.time(),
             clock=time.perf_counter(),
-            batches=_drained(live.get().turns),
+            batches=[each[:-1] for each in turns],
+            steps=[each[-1] for each in turns],
             stays=_drained(live.get().stays),
             stages=by_label(ledger, catalogue.STAGE_SECONDS, "stage"),
             named_stages=by_label(ledger, catalogue.PIPELINE_SECONDS, "name"),

@@ -11,6 +11,7 @@ from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.recorded import BAD_ENDS, judge_record, loss_of, rank_to_judge
 from shardscope_telemetry.explain.verdict import Diagnosis
 from shardscope_telemetry.record import RankRecord
+from shardscope_telemetry.redact import printable
 from shardscope_telemetry.report.markup import amount, duration, moment, numbered, percent
 from shardscope_telemetry.report.objects import BrokenObject, broken_objects
 from shardscope_telemetry.steps import JobLoss
@@ -160,10 +161,13 @@ def _of_missing(missing: list[int], size: int) -> Iterator[str]:
 
 
 def _of_objects(broken: list[BrokenObject], subject: RankRecord) -> Iterator[str]:
-    told = subject.ending.error.partition(":")[0] + ":"
+    told = subject.ending.error.partition(":")[0] + ":"  # the type of the error that the headline shows
     if untold := [each for each in broken if not each.error.startswith(told)]:
         first, more = untold[0], f" {len(untold) - 1} more failed or did not finish." if untold[1:] else ""
-        yield f"The read of {first.url} {'failed' if first.failed else 'is unfinished'}: {first.error}{more}"
+        what = (
+            f"A request for {first.url} failed" if first.failed else f"The read of {first.url} is unfinished"
+        )
+        yield f"{what}: {first.error}{more}"
 
 
 def _of_keys(records: Sequence[RankRecord], size: int) -> Iterator[str]:
@@ -199,7 +203,7 @@ def _diagnosis(
     if found.cause == "bandwidth" and blocked and blocked.seconds >= found.causes.get("storage", 0) / 2:
         # With no other read to compare it to, one that hangs has passed for a slow store.
         verdict = f"Waiting on one read that did not finish, for {duration(blocked.seconds)} or more."
-        advice = (f"shardscope doctor {blocked.url}, to tell the object's fault from the store's",)
+        advice = (f"shardscope doctor {printable(blocked.url)}, to tell the object's fault from the store's",)
         found = dataclasses.replace(found, cause="slow_object", verdict=verdict, advice=advice)
     elif found.cause in ORDINARY and timed < LEAST_SECONDS and (timed or subject.ending.outcome in BAD_ENDS):
         verdict = "" if has_failed else f"No verdict: only {duration(timed)} of training was timed."
@@ -230,7 +234,7 @@ def _cost(records: Sequence[RankRecord], job: JobLoss | None, size: int) -> Cost
         rank, host, _, _, rank_seconds = job.laggards[0]
     else:
         rank, host, rank_seconds = worst.rank, worst.host, waited
-        causes[UNKNOWN] = waited - sum(causes.values())
+        causes[UNKNOWN] = max(waited - sum(causes.values()), 0.0)
     price = next((each.gpu_hour_cost for each in records if each.gpu_hour_cost), None)
     lost = min(sum(causes.values()), seconds)
     return Cost(

@@ -58,6 +58,9 @@ def axis_of(records: Sequence[RankRecord]) -> Axis:
     """It leaves out the time before any loading, such as building the model."""
     starts = [each.start for record in records for each in record.troubles]
     for record in records:
-        idle = next((at for at, point in enumerate(record.points) if any(point[1:5])), 0)
+        loading = (
+            each.store_bytes or each.cache_bytes or each.samples or each.waited for each in record.points
+        )
+        idle = next((at for at, has_begun in enumerate(loading) if has_begun), 0)
         starts.append(record.points[idle - 1].time if idle else record.started)
     return Axis(min(starts), max(max(each.updated, each.ending.time) for each in records))

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.record import RankRecord, RecordedSpan
+from shardscope_telemetry.record import RankRecord, RecordedSpan, by_worker
 from shardscope_telemetry.report.account import UNKNOWN
 from shardscope_telemetry.report.axis import Axis, Values
-from shardscope_telemetry.report.lanes import by_worker
 from shardscope_telemetry.report.markup import percent, size
 from shardscope_telemetry.totals import member_of
 
@@ -63,7 +62,8 @@ def _waiting(record: RankRecord, axis: Axis) -> dict[str, Values]:
         if times and cause in record.points[-1].lost
     }
     timed = _rate(record, axis, "waited", _BOOKING_SECONDS)
-    # What is booked lags and leads a little. Where most is missing, it was never booked.
+    # Causes are booked late, so they are scaled up to the timed waiting, but at most fourfold.
+    # The rest is drawn as unknown.
     booked = np.maximum(sum(causes.values(), np.zeros_like(waited)), np.maximum(timed / 4, 1e-12))
     layers = {cause: waited * own / booked for cause, own in causes.items()}
     return {**layers, UNKNOWN: waited - sum(layers.values())}

@@ -67,7 +67,8 @@ def _troubles(account: Account) -> Iterator[Trouble]:
     for each in account.troubles:
         if each.kind != "pass":
             yield each
-        elif ending.outcome != "failed" or abs(each.end - ending.time) > 5:  # or the ending tells of it
+        elif ending.outcome != "failed" or abs(each.end - ending.time) > 5:
+            # A failed pass that ended the job is left out, since the ending's own row tells of it.
             yield each._replace(start=each.start if each.times > 1 else each.end, detail="")
     for one in [each for each in account.broken if not each.failed][:MOST_URLS]:
         end = one.time + one.seconds

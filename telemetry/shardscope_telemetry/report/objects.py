@@ -1,6 +1,7 @@
 """The objects worth naming: those that failed or never came, and then the slowest."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,9 @@ class BrokenObject:
 def broken_objects(records: Sequence[RankRecord]) -> list[BrokenObject]:
     """Those that ended the job first, then other failures, then the longest unfinished."""
     found: dict[str, BrokenObject] = {}
-    for each in (one for record in records for one in _broken_on(record)):
+    everywhere = (one for record in records for one in _broken_on(record))
+    # Of an object that several ranks had trouble with, a failure is told, or else the longest wait.
+    for each in sorted(everywhere, key=lambda one: -math.inf if one.failed else -one.seconds):
         first = found.setdefault(each.url, each)
         found[each.url] = dataclasses.replace(first, ranks=sorted({*first.ranks, *each.ranks}))
     fatal = {record.ending.url for record in records}

@@ -1,13 +1,13 @@
 """The record in the Trace Event format, which Perfetto and chrome://tracing open."""
 
+import heapq
 import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardscope_telemetry.record import RankRecord, RecordedSpan, Timings
-from shardscope_telemetry.report.lanes import by_worker, into_lanes
+from shardscope_telemetry.record import RankRecord, RecordedSpan, Timings, by_worker
 
 MOST_RANKS = 64  # each may add 30 MB, and Perfetto runs in a browser's tab
 
@@ -49,18 +49,23 @@ class _Rank:
 
     def _tracks(self, pid: int, name: str, spans: list[RecordedSpan]) -> Iterator[Event]:
         """As many "threads" as there were spans under way at once."""
-        threads: dict[int, Event] = {}
-        for lane, span in into_lanes(spans):
-            if lane not in threads:
-                threads[lane] = self._named("thread", name, pid)
-                yield threads[lane]
+        busy: list[tuple[float, int]] = []  # a heap of each thread's end and id
+        free: list[int] = []
+        for span in spans:  # in order of their start
+            while busy and busy[0][0] <= span.start:
+                heapq.heappush(free, heapq.heappop(busy)[1])
+            if not free:
+                yield (named := self._named("thread", name, pid))
+                free.append(named["tid"])
+            thread = heapq.heappop(free)
+            heapq.heappush(busy, (span.end, thread))
             start, more = self._microseconds(span.start), {"trace_id": span.trace_id, "error": span.error}
             yield {
                 "ph": "X",
                 "name": span.name,
                 "cat": "shardscope",
                 "pid": pid,
-                "tid": threads[lane]["tid"],
+                "tid": thread,
                 "ts": start,
                 "dur": max(0, self._microseconds(span.end) - start),
                 "args": span.attributes | {name: value for name, value in more.items() if value},
@@ -89,9 +94,9 @@ class _Rank:
                 )
         for earlier, later in itertools.pairwise(self._timings):
             if (seconds := later.time - earlier.time) > 0:
+                so_far = _stage_totals(earlier)
                 for name, total in _stage_totals(later).items():
-                    busy = (total - _stage_totals(earlier).get(name, 0)) / seconds
-                    yield counter(earlier.time, name, "workers", busy)
+                    yield counter(earlier.time, name, "workers", (total - so_far.get(name, 0)) / seconds)
 
     def _trainer(self) -> dict[str, list[RecordedSpan]]:
         """For each loader, the wait for each batch and the work on it; and the optimizer steps."""
@@ -99,8 +104,8 @@ class _Rank:
         steps: dict[tuple[str, int], tuple[float, float]] = {}
         for line in self._timings:
             shift = self._shift(line)
-            for dataset, number, asked, received, done in line.batches:
-                step = dataset, number // each_step
+            for at, (dataset, number, asked, received, done) in enumerate(line.batches):
+                step = dataset, line.steps[at] if line.steps else number // each_step
                 steps[step] = steps.get(step, (asked + shift,))[0], done + shift
                 for name, start, end in (("wait", asked, received), ("batch", received, done)):
                     span = _slice(name, start + shift, end + shift, batch=number, step=step[1])
