@@ -136,7 +136,8 @@ RANK_LOST = _record(
     f"{first_of(_STUCK, f'clamp_max({_OWN_LOSS}, 1)', aggregate('sum', f'0 * {LIVE}', RANK), per=RANK)} "
     f"* on (run, rank) group_left (host) {LIVE}",
 )
-# The window covers the culprit being scraped first once it has recovered.
+# Ranks that wait for another that is stuck. The minute covers the time in which that rank has been scraped
+# as recovered and the others have not.
 HELD_UP = f"{_FOR_OTHERS} > 0.2 and on (run) max_over_time({RANK_LOST}[1m]) == 1"
 
 # Rank 0's sum over steps is the figure. Without a process group it stays at 0, and without rank 0 it is

@@ -25,7 +25,7 @@ def _label_variable(label: str, within: Sequence[str], order: model.VariableSort
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())
-        .datasource(p.METRICS)
+        .datasource(p.PROMETHEUS)
         .query(f"label_values({c.STREAMS.name}{{{matchers}}}, {label})")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(order)
@@ -46,7 +46,7 @@ def _marks() -> list[dashboard.AnnotationQuery]:
     }
     marks = []
     for name, (colour, query) in events.items():
-        mark = dashboard.AnnotationQuery().name(name).datasource(p.METRICS).icon_color(colour)
+        mark = dashboard.AnnotationQuery().name(name).datasource(p.PROMETHEUS).icon_color(colour)
         mark.target(p.target(f"{query} > 0", "").interval("15s")).title_format(name).text_format("{{run}}")
         mark.build().placement = None  # type: ignore[assignment]  # as for `link`
         marks.append(mark)
@@ -91,7 +91,7 @@ def board(name: str, purpose: str, rows: Mapping[str, Sequence[Sequence[p.Panel]
         .with_variable(_label_variable("dataset", ["run"], model.VariableSort.ALPHABETICAL_ASC))
     )
     every_panel = [panel for lines in rows.values() for line in lines for panel in line]
-    if any(panel.build().datasource is tables.TRACES for panel in every_panel):
+    if any(panel.build().datasource is tables.TEMPO for panel in every_panel):
         built.with_variable(dashboard.DatasourceVariable("traces").label("Traces").type("tempo"))
     ids = itertools.count(1)
     built.with_panel(_with_hint(_alerts()).id(next(ids)).span(_GRID_WIDTH).height(2))

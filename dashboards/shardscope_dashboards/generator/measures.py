@@ -23,6 +23,10 @@ def median(per_rank: str) -> str:
     return f"quantile by (run) (0.5, {per_rank})"
 
 
+# For each of the dashboard's runs, whichever ranks are chosen.
+MEDIAN_RANK_LOST = median(figures.RANK_LOST.where('run=~"$run"'))
+
+
 def retry_share(rate: Rate, by: Sequence[str] = ()) -> str:
     return ratio(rate(c.RETRIES, by, reason=FAULT_RETRIES), rate(c.ATTEMPTS, by))
 

@@ -16,7 +16,7 @@ from shardscope_dashboards.generator import figures, thresholds, totals
 from shardscope_dashboards.generator.queries import first_of, labelled
 from shardscope_telemetry.catalogue import Metric
 
-METRICS = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
+PROMETHEUS = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
 RANK_LEGEND = "{{run}} rank {{rank}} {{host}}"
 _RANK_NAME = "${__field.labels.run} rank ${__field.labels.rank} ${__field.labels.host}"
 
@@ -50,11 +50,11 @@ def overview_url(**variables: str) -> str:
 
 
 def titled(panel: _P, title: str, reading: str) -> _P:
-    return panel.title(title).description(reading).datasource(METRICS)
+    return panel.title(title).description(reading).datasource(PROMETHEUS)
 
 
 def target(query: str, legend: str, position: int = 0) -> prometheus.Dataquery:
-    target = prometheus.Dataquery().datasource(METRICS).ref_id(chr(ord("A") + position))
+    target = prometheus.Dataquery().datasource(PROMETHEUS).ref_id(chr(ord("A") + position))
     return target.expr(query).legend_format(legend)
 
 

@@ -12,7 +12,7 @@ from grafana_foundation_sdk.models.tempo import SearchTableType
 from shardscope_dashboards.generator import panels as p
 from shardscope_telemetry.catalogue import SpanKind
 
-TRACES = common.DataSourceRef(type_val="tempo", uid="${traces}")
+TEMPO = common.DataSourceRef(type_val="tempo", uid="${traces}")
 
 
 class Number(NamedTuple):
@@ -70,13 +70,13 @@ def spans(title: str, reading: str, kind: SpanKind, condition: str = "") -> tabl
     # Backticks, because TraceQL reads the backslashes of an escaped name in double quotes as its own.
     wanted = filter(None, [f'name = "{kind.name}"', "span.run =~ `${run:regex}`", condition])
     traceql = f"{{ {' && '.join(wanted)} }} | select({columns})"
-    search = tempo.Dataquery().datasource(TRACES).ref_id("A").query_type("traceql").query(traceql)
+    search = tempo.Dataquery().datasource(TEMPO).ref_id("A").query_type("traceql").query(traceql)
     return (
         table.Panel()
         .title(title)
         .description(f"{reading} Up to 50, from all ranks and datasets of the chosen runs.")
         .no_value("None, or no traces in Tempo")
         .override_by_regexp("/.*/", _properties({"noValue": "-"}))
-        .datasource(TRACES)
+        .datasource(TEMPO)
         .with_target(search.table_type(SearchTableType.SPANS).limit(50))
     )

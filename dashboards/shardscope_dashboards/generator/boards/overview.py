@@ -90,7 +90,7 @@ def _losses() -> list[p.Panel]:
             p.SHARE,
             {
                 "{{run}}": totals.smoothed(f.LOST.chosen()),
-                "{{run}} median rank": m.median(f.RANK_LOST.where('run=~"$run"')),
+                "{{run}} median rank": m.MEDIAN_RANK_LOST,
                 "{{run}} GPU use": f.GPU_USE.chosen(),
             },
         ),

@@ -30,7 +30,6 @@ def _spread(per_rank: str) -> dict[str, str]:
 def _stragglers() -> list[list[p.Panel]]:
     # Chosen once for the whole graph: a `topk` at every point would name most ranks in the end.
     worst = f"topk({t.WORST_RANKS}, sum_over_time({_LOST}[$__range] @ end()))"
-    median = m.median(f.RANK_LOST.where('run=~"$run"'))
     return [
         [
             p.stat(
@@ -51,7 +50,7 @@ def _stragglers() -> list[list[p.Panel]]:
                 f"Ranks whose share of lost time is over {t.STRAGGLER_EXCESS * 100:.0f} points above their "
                 "run's median.",
                 p.COUNT,
-                f"sum({_LOST} - on (run) group_left () {median} > bool {t.STRAGGLER_EXCESS})",
+                f"sum({_LOST} - on (run) group_left () {m.MEDIAN_RANK_LOST} > bool {t.STRAGGLER_EXCESS})",
                 p.ANY_IS_NOTABLE,
             ),
             p.stat(
