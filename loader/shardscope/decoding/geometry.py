@@ -53,9 +53,14 @@ class Orientation(NamedTuple):
 
     def upright(self, pixels: Pixels) -> Pixels:
         """A contiguous, writable copy."""
-        whole = pixels.view("V3")  # NumPy moves whole pixels faster than their bytes one by one
-        whole = whole.swapaxes(0, 1) if self.transpose else whole
-        return whole[:: -1 if self.invert else 1, :: -1 if self.mirror else 1].copy().view(np.uint8)
+        turned = pixels.swapaxes(0, 1) if self.transpose else pixels
+        turned = turned[:: -1 if self.invert else 1, :: -1 if self.mirror else 1]
+        if not (self.transpose or self.mirror):
+            return turned.copy()
+        result = np.empty(turned.shape, np.uint8)
+        for colour in range(3):  # NumPy is several times slower with three bytes at a time
+            result[:, :, colour] = turned[:, :, colour]
+        return result
 
 
 def shape_of(size: Any) -> Shape:
