@@ -62,7 +62,7 @@ def growth(dataset, batches, batch_size):
 
 def cases(root):
     """Each with its largest sample, and the batches and batch size to read."""
-    images, texts = tars(root / "images", [100_000] * 320, 16), tars(root / "texts", [4000] * 250, 4)
+    images, texts = tars(root / "images", [100_000] * 320, 16), tars(root / "texts", [4000] * 250, 16)
     draw = random.Random(0)
     clips = tars(root / "clips", [draw.randrange(5, 51) * 10**6 for _ in range(16)], 10)
     for manifest, how in ((None, "with"), (False, "without")):

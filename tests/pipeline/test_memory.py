@@ -26,6 +26,7 @@ def test_no_order_depends_on_the_budget(store, tmp_path, manifest, shuffle, cach
 
     def order(**options):
         options |= {"shuffle": shuffle, "manifest": manifest, "cache_dir": tmp_path if cached else None}
+        options |= {"shuffle_bytes": "200KB"}  # several windows, between which a tight budget closes shards
         return list(mix({StreamingDataset(url, transform=number_of, **options): 1 for url in urls}))
 
     assert order(read_ahead=ReadAhead(budget_bytes=30_000)) == order()

@@ -206,6 +206,7 @@ class ScannedFormat(Format):
             if start.offset == 0:
                 head, chunks = peeked(chunks, foreign.HEAD_BYTES)
                 foreign.refuse_unless(self.kind, head, url, self.name)
+                del head  # a large mix has thousands of shards open
             reader = ByteReader(chunks, entered if compressed else start.offset)
             reader.skip(start.offset - reader.offset)
             for run in self.runs(reader, url, start.mark, run_bytes, whole):

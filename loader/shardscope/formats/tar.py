@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import weakref
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
@@ -16,10 +17,13 @@ from shardscope.formats.tar_stretch import Stretch, regular_stretch
 from shardscope_telemetry.emit import events
 
 _META = re.compile(r"__[^/]*__(/|$)")
-_KEYS_REMEMBERED = 200_000  # at least, for noticing a sample whose members lie apart
+# For noticing a sample whose members lie apart. The shards that are open in a process share this many.
+_KEYS_REMEMBERED = 100_000
 _REPACK = "Unpack the shard, and pack it again with `tar --sort=name` or `shardscope pack`"
 
 Fields = tuple[str, ...]  # a sample's, with `__key__` and `__url__`
+
+_open_shards = weakref.WeakSet[ByteReader]()
 
 
 class Tar(KeyedFormat, ScannedFormat):
@@ -44,6 +48,7 @@ class Tar(KeyedFormat, ScannedFormat):
         warned, damage = False, None
         start = sample_end = reader.offset
         run_end = start + run_bytes
+        _open_shards.add(reader)
 
         def spoil(reason: str) -> None:
             if records[-1] is sample:
@@ -75,7 +80,7 @@ class Tar(KeyedFormat, ScannedFormat):
             if self._fields:
                 records = list(map(self._narrowed, records))
             run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
-            if len(seen) > _KEYS_REMEMBERED and not self.indexing:
+            if len(seen) * len(_open_shards) > _KEYS_REMEMBERED and not self.indexing:
                 seen_before, seen = seen, {}
             return run
 

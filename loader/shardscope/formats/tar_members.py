@@ -22,6 +22,9 @@ _EXTENSION_TYPES = b"LKxXg"  # GNU long names and links; PAX records for the nex
 _LINK_TYPES = b"12"
 _EMPTY_TYPES = b"123456"  # no data follows these, whatever their size says
 
+# For each checksum field that was found right, the sum of its header's bytes.
+_sums_checked: dict[bytes, int] = {}
+
 
 class Unreadable(str):
     """In place of a member's data: why there is none."""
@@ -47,7 +50,6 @@ def members(
     that is not small is first announced, with None for its data, so that the caller can pause before it.
     The data of a member that is not wanted may be left out.
     """
-    checksums: dict[bytes, int] = {}
     extension: dict[bytes, bytes] = {}
     view, at, limit, base = reader.view, reader.at, len(reader.view), reader.base
     small_in_a_row = 0
@@ -75,13 +77,13 @@ def members(
                 return
 
         # The low half of Adler-32 is the sum of the bytes, and far quicker to get than sum().
-        if checksums.get(header[148:156]) != adler32(header) & 0xFFFF:
+        if _sums_checked.get(header[148:156]) != adler32(header) & 0xFFFF:
             if header == _ZEROS and not extension:
                 reader.at = at
                 _expect_only_padding(reader, url)
                 return
             _check_sum(header, url, base + at - BLOCK)
-            checksums[header[148:156]] = adler32(header) & 0xFFFF
+            _sums_checked[header[148:156]] = adler32(header) & 0xFFFF
         try:
             size = _number(header[124:136]) if header[135] else int(header[124:135], 8)
         except ValueError:

@@ -23,6 +23,7 @@ from shardscope_telemetry.emit import events
 _SAMPLED = 3  # items of a long list that are measured, to estimate the rest
 _LARGE = 64 << 10  # records that are worth measuring one by one
 _HUGE = 4 << 20  # a larger value counts half as much again, for the hole that it leaves in the heap
+_OPEN_SHARDS_BYTES = 400 << 10  # the objects that fetch and parse the shards which one feed shuffles
 _SPILLED = object()  # in a pile, in place of a record that is on disk
 
 
@@ -31,6 +32,8 @@ class Memory:
         """`window_bytes` is the sum of the shuffle windows of all `feeds`."""
         self.feeds = feeds
         self.room = min(budget * 2 // 3, window_bytes + budget // 12)  # left for records
+        # With that many feeds, each reads a window at one go, and closes its shards until the next.
+        self.closes_shards = feeds > 1 and feeds * _OPEN_SHARDS_BYTES > budget // 4
         self._budget, self._window_bytes = budget, window_bytes
         self._in_transit = 0
         self._transit = threading.Condition()

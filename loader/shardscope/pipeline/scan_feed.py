@@ -16,6 +16,7 @@ from shardscope.plan import stable
 from shardscope.plan.sequence import RECORD_OVERHEAD
 from shardscope.plan.state_format import expect, in_range
 from shardscope.sources.source import Source
+from shardscope.stream.read_ahead import ChunkedObjects
 from shardscope.stream.settings import ReadAhead
 from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.redact import public_url
@@ -119,7 +120,8 @@ def _windows(
             for number in itertools.count(start.number):
                 window_start = WindowStart(start.lap, number, tuple(lane.place for lane in lanes))
                 seed = (*order.seed, start.lap, number) if order.window_bytes else None
-                yield OpenWindow(_parts(lanes, order.window_bytes or 1), seed, skip, window_start)
+                parts = _parts(lanes, order.window_bytes or 1, pause=bool(seed) and memory.closes_shards)
+                yield OpenWindow(parts, seed, skip, window_start)
                 skip = 0
                 if all(lane.ended for lane in lanes):
                     break
@@ -141,13 +143,17 @@ def _read_ahead(whole: ReadAhead, memory: Memory, lanes: int) -> ReadAhead:
     )
 
 
-def _parts(lanes: list["_Lane"], window_bytes: int) -> Iterator[list[Any]]:
+def _parts(lanes: list["_Lane"], window_bytes: int, pause: bool) -> Iterator[list[Any]]:
+    for lane in lanes:
+        lane.open()
     held = 0
     while held < window_bytes and not all(lane.ended for lane in lanes):
         for lane in lanes:
             records, size = lane.read()
             held += size + RECORD_OVERHEAD * len(records)
             yield records
+    for lane in lanes if pause else ():
+        lane.pause()
 
 
 class _Lane:
@@ -163,21 +169,33 @@ class _Lane:
         self.ended = self.gave_records = False
         self._source, self._shards, self._run_bytes = source, shards, run_bytes
         self._finished, self._position = place[0], Position(*place[1:])  # type: ignore[arg-type]
-        offset = 0 if self._position.compressed else self._position.offset
-        starts = zip(shards[self._finished :], itertools.chain([offset], itertools.repeat(0)), strict=False)
         crowded = memory.is_crowded(
             settings.budget_bytes + settings.range_bytes, source.range_bytes(settings)
         )
-        self._objects = source.chunks(starts, settings, memory.parking if crowded else None)
-        self._objects.start()
-        self._settings = settings
+        self._settings, self._parking = settings, memory.parking if crowded else None
         least, most = _PIECE_BYTES
         self._piece_bytes = min(max(memory.read_ahead(source.client.read_ahead, _LANES) // 3, least), most)
         self._runs: Generator[Run, None, None] | None = None
+        self._objects: ChunkedObjects | None = None
 
     @property
     def place(self) -> tuple[int, ...]:
         return (self._finished, *self._position)
+
+    def open(self) -> ChunkedObjects:
+        """Begins to fetch from where it stands, unless it is doing so."""
+        if self._objects is None:
+            offsets = itertools.chain(
+                [0 if self._position.compressed else self._position.offset], itertools.repeat(0)
+            )
+            starts = zip(self._shards[self._finished :], offsets, strict=False)
+            self._objects = self._source.chunks(starts, self._settings, self._parking)
+            self._objects.start()
+        return self._objects
+
+    def pause(self) -> None:
+        if not self._position.compressed:  # which would have to be unpacked from its start again
+            self.close()
 
     def read(self) -> tuple[list[Any], int]:
         """The next run's records, and about how many bytes they take."""
@@ -205,10 +223,12 @@ class _Lane:
     def close(self) -> None:
         if self._runs:
             self._runs.close()
-        self._objects.close()
+        if self._objects:
+            self._objects.close()
+        self._runs = self._objects = None
 
     def _chunks(self) -> Iterator[memoryview]:
-        chunks: Iterator[Any] = self._objects.next_object()
+        chunks: Iterator[Any] = self.open().next_object()
         for chunk in chunks:
             if isinstance(chunk, memoryview):
                 yield chunk

@@ -90,10 +90,11 @@ def _steps(windows: Iterator[OpenWindow], memory: Memory, dataset: str) -> Gener
                     "close to the stored one. Raise shuffle_bytes=; what memory cannot hold waits on disk.",
                     dataset=dataset,
                 )
+            coming = window.parts if window and not memory.closes_shards else iter(())
             for position in range(first, len(order), size):
                 yield _Step(giving, order[position : position + size].tolist(), window_start, position)
                 # The next window grows as this one shrinks: memory stays level, with no pause between.
-                while window and len(loading) < position and (more := next(window.parts, None)) is not None:
+                while len(loading) < position and (more := next(coming, None)) is not None:
                     loading.extend(more)
     finally:
         giving.close()
