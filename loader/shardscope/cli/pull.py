@@ -8,6 +8,7 @@ import typer
 
 from shardscope.cli import common
 from shardscope.errors import NotFoundError
+from shardscope.plurals import counted
 
 
 def pull(
@@ -63,4 +64,4 @@ def pull(
         send_receipt()  # only now: until the file is written, the tree can still be lost
     size = file.stat().st_size
     result = {"id": object_id, "file": str(file), "arrays": count, "bytes": size}
-    common.show(result, [f"Wrote {count:,} array{'s' * (count != 1)} to {file} ({size:,} bytes)."], as_json)
+    common.show(result, [f"Wrote {counted(count, 'array')} to {file} ({size:,} bytes)."], as_json)

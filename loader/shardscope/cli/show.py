@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardscope.cli import common
+from shardscope.plurals import counted
 from shardscope_telemetry.redact import public_url
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def show(
         drawn = show_samples.write_contact_sheet(
             [(each["key"], each["value"]) for each in whole], contact_sheet
         )
-        lines += ["", f"Drew {drawn:,} images in {contact_sheet}"]
+        lines += ["", f"Drew {counted(drawn, 'image')} in {contact_sheet}"]
     common.show(result, lines, as_json)
 
 

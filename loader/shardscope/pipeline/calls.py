@@ -112,7 +112,7 @@ class Caller:
         if isinstance(cause, KeyError) and isinstance(value, dict):
             message += f". It has {list(value)}"
             if "__key__" in value:
-                message += "; do its other members lie apart in the tar?"
+                message += ". If the field's name is right, the sample's members may lie apart in the tar."
         error = self.error(message)
         error.__cause__ = cause
         return self.refused(id, error)

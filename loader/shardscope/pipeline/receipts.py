@@ -14,8 +14,8 @@ def receipt_of(done: Pass) -> Receipt:
     pipeline, state, rank, lease = done.pipeline, done.state, done.rank, done.lease
     if not pipeline.shares_state or len(pipeline.inputs) > 1 or pipeline.partitions:
         raise ConfigurationError(
-            f"{pipeline.name!r} is a mix or has no manifest, partitions= or a stage that changes the count. "
-            "A receipt needs one manifest and none of those."
+            f"{pipeline.name!r} can give no receipt. That takes one dataset with a manifest: not a mix, and "
+            "with neither partitions= nor a stage that changes the count."
         )
     read, unread = _pieces(pipeline, state, rank)
     # A lone reader's receipt goes back through its changes of layout; a rank's cannot.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -184,6 +184,9 @@ class StreamingDataset(IterableDataset[Any]):
     def get(self, where: int | str | Sequence[Any], shard: str | None = None) -> Any:
         """The sample of a position in stored order, a key or an origin, before transform and stages."""
         return origins.get(self._core.pipeline, where, shard)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise NotImplementedError("A StreamingDataset is read in a loop. dataset.get() fetches one sample.")
 
     def __len__(self) -> int:
         """This rank's samples in an epoch."""

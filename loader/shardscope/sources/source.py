@@ -13,6 +13,7 @@ from shardscope.formats.base import FormatOptions, Position, Run, ScannedFormat
 from shardscope.formats.reader import Pieces
 from shardscope.plan import stable
 from shardscope.plan.manifest import Manifest, Microshard, Shard
+from shardscope.plurals import counted
 from shardscope.sources import naming, splits
 from shardscope.sources.cached_listing import discover_with_cache
 from shardscope.sources.catalog import INDEX_AGAIN
@@ -114,9 +115,9 @@ class Source:
         """One line, such as "tar, 2 shards, 800 samples, 1.5 GB, indexed"."""
         facts, has_shards = [self.format.name], not self.format.is_loose
         if has_shards:
-            facts.append(_counted(len(self.files) + len(self.unopened), "shard"))
+            facts.append(counted(len(self.files) + len(self.unopened), "shard"))
         if self.manifest is not None and not self.unopened:
-            facts.append(_counted(self.manifest.samples, "sample"))
+            facts.append(counted(self.manifest.samples, "sample"))
         if (size := self.stored_bytes) is not None:
             facts.append(filesize.decimal(size))
         if has_shards:
@@ -283,10 +284,6 @@ class Source:
             extents, key = extents[:-1], key and f"{key}-body"
         advice = "" if self.format.is_loose else INDEX_AGAIN
         return self.fetcher.fetch(extents, key, self.check(number), within, advice)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _range_key(file: ObjectInfo, start: int, end: int) -> str:
