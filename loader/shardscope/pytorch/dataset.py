@@ -78,7 +78,7 @@ class StreamingDataset(IterableDataset[Any]):
         )
         commits.compare(self._core)
         for method in ("__getitem__", "get_item"):
-            if getattr(type(self), method, None) is not getattr(IterableDataset, method, None):
+            if getattr(type(self), method, None) is not getattr(StreamingDataset, method, None):
                 events.note_once(
                     "warning",
                     f"{type(self).__name__}.{method} is never called, since samples are streamed and not "
