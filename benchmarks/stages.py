@@ -11,7 +11,6 @@ import functools
 import multiprocessing
 import os
 import statistics
-import time
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
@@ -23,12 +22,15 @@ import tokenizers
 import torch
 
 import shardscope
+from benchmarks.harness import loaders
+from benchmarks.turns import in_turns
 from shardscope.testing import Faults, FaultStore, tar_bytes
 
 DOCUMENTS, SMALL_SAMPLES = 64_000, 800_000
 FILES_A_WORKER, ROW_GROUP, SMALL_FILES = 4, 1000, 48
 LOWEST_SCORE = 0.4  # keeps 60%
 TEXTS_A_CALL, LENGTH, BATCH, SMALL_BATCH = 256, 2048, 8, 256
+TEXT_TURN, SMALL_TURN = 0.5, 0.05  # seconds. Short turns would hide the store's latency, which only text has
 EOS, PAD = 50_256, -1
 
 
@@ -133,29 +135,25 @@ class Figures(NamedTuple):
     speed_after_it: float
 
 
-def timed(way):
+def timed(way, clock):
     """A way gives the size of each batch. Returns their sum, and the figures."""
-    started = time.perf_counter()
-    arrivals = [(size, time.perf_counter() - started) for size in way()]
+    started = clock()
+    arrivals = [(size, clock() - started) for size in way()]
     (first_size, first), (_, last), total = arrivals[0], arrivals[-1], sum(size for size, _ in arrivals)
     return total, Figures(total / last, last, first, (total - first_size) / (last - first or 1))
 
 
-def medians(ways, rounds):
-    """The ways take turns, and each round begins with another."""
-    runs, counts = [[] for _ in ways], set()
-    for first in range(rounds):
-        for number in np.roll(range(len(ways)), -first):
-            count, figures = timed(ways[number])
-            runs[number].append(figures)
-            counts.add(count)
-    if len(counts) > 1:
+def runs_of(ways, rounds, turn_seconds):
+    """Each way's figures in each round."""
+    jobs = [functools.partial(timed, way) for way in ways]
+    results = [in_turns(jobs, turn_seconds) for _ in range(rounds)]
+    if len(counts := {count for each in results for count, _ in each}) > 1:
         raise SystemExit(f"The runs must do the same work, but gave these counts: {sorted(counts)}")
-    return [Figures(*map(statistics.median, zip(*each, strict=True))) for each in runs]
+    return [[figures for _, figures in each] for each in zip(*results, strict=True)]
 
 
-def row(name, figures, ours=None, target=None):
-    speed, seconds, first, after = figures
+def row(name, runs, ours=None, target=None):
+    speed, seconds, first, after = map(statistics.median, zip(*runs, strict=True))
     cells = [
         name,
         f"{speed:,.0f}",
@@ -164,21 +162,25 @@ def row(name, figures, ours=None, target=None):
     ]
     if ours is None:
         return [*cells, "", ""]
-    ratio = ours.speed / speed
-    return [*cells, f"{ratio:.2f}", f"{target}: {'met' if ratio > target else '**missed**'}"]
+    ratios = [mine.speed / theirs.speed for mine, theirs in zip(ours, runs, strict=True)]
+    ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return [*cells, f"{ratio:.3f} ({spread})", f"{target}: {'met' if ratio > target else '**missed**'}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the data; 0.05 to try the script (1)")
-    parser.add_argument("--rounds", type=int, default=5, help="in which the ways take turns (5)")
+    parser.add_argument("--rounds", type=int, default=5, help="of each comparison (5)")
     parser.add_argument("--workers", type=int, default=2, help="processes for each way (2)")
     arguments = parser.parse_args()
     scale, rounds, workers = arguments.scale, arguments.rounds, arguments.workers
     if min(rounds, workers) < 1 or scale < 0.01:
         parser.error("--rounds and --workers must be at least 1, and --scale at least 0.01")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    tokenizer()  # before the forks, so that no run pays for loading it
+    # Before the forks, so that no run pays for loading these.
+    tokenizer()
+    for name in ("shardscope", "datasets"):
+        loaders.LOADERS[name]()
 
     with FaultStore(Faults(latency=0.03, rate=90e6)) as store:
         os.environ.update(store.env())
@@ -191,9 +193,9 @@ def main():
             lambda: ours("s3://bucket/texts/", workers),
             lambda: datasets_streaming(urls, workers),
         ]
-        alone, staged, peer = medians(text_ways, rounds)
+        alone, staged, peer = runs_of(text_ways, rounds, TEXT_TURN)
         small_ways = [functools.partial(small_samples, small, workers, mapped) for mapped in (False, True)]
-        plain, mapped = medians(small_ways, 2 * rounds)  # the smaller difference needs more runs
+        plain, mapped = runs_of(small_ways, 2 * rounds, SMALL_TURN)  # a smaller difference
 
     head = ["", "a second", "seconds", "first batch", "a second after it", "ours against it", "target"]
     rows = [

@@ -4,7 +4,7 @@ import itertools
 import re
 import weakref
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardscope.errors import CorruptDataError
@@ -85,7 +85,7 @@ class Tar(KeyedFormat, ScannedFormat):
             return run
 
         def in_bulk(
-            names: list[str], contents: list[bytes], ends: list[int]
+            names: list[str], contents: Sequence[bytes], ends: list[int]
         ) -> Iterator[tuple[str, bytes | Stretch, int]]:
             found, rest = regular_stretch(names, contents, ends, url), 0
             if found:

@@ -3,15 +3,23 @@
 It only ever confirms: at the first header that is unusual or wrong it stops, and `tar_members` goes on.
 """
 
+import functools
+import struct
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import NDArray
 
 BLOCK = 512
+SMALL = 8 << 10
 _MAGIC = int.from_bytes(b"usta", "little")
 _SIZE_PLACES = 8 ** np.arange(10, -1, -1)
 _SUM_PLACES = 8 ** np.arange(5, -1, -1)
 
 
-def ordinary_members(view: memoryview, base: int, max_bytes: int) -> tuple[list[str], list[bytes], list[int]]:
+def ordinary_members(
+    view: memoryview, base: int, max_bytes: int
+) -> tuple[list[str], Sequence[bytes], list[int]]:
     """Names, data and end offsets of the members from the start of `view`, which lies at `base`."""
     blocks = np.frombuffer(view[: len(view) & -BLOCK], np.uint8).reshape(-1, BLOCK)
     at = np.flatnonzero(blocks[:, 257:261].view("<u4")[:, 0] == _MAGIC)
@@ -24,7 +32,7 @@ def ordinary_members(view: memoryview, base: int, max_bytes: int) -> tuple[list[
     ordinary = (
         (at == np.concatenate([[0], ends[:-1]]))  # not a header inside some member's data
         & (ends <= len(blocks))
-        & (sizes <= max_bytes)
+        & (sizes <= min(max_bytes, SMALL))
         & (sums == sum_digits @ _SUM_PLACES)
         & (size_digits < 8).all(axis=1)
         & (sum_digits < 8).all(axis=1)
@@ -38,7 +46,11 @@ def ordinary_members(view: memoryview, base: int, max_bytes: int) -> tuple[list[
     names = b"\0".join(raw_names).decode("utf-8", "surrogateescape").split("\0")
     if len(names) != count:  # there are none, or one has litter after its end
         return [], [], []
-    starts = (at[:count] + 1) * BLOCK
-    data = view[: int(ends[count - 1]) * BLOCK].tobytes()  # bytes are quicker to slice than a view
-    spans = zip(starts.tolist(), (starts + sizes[:count]).tolist(), strict=True)
-    return names, [data[start:end] for start, end in spans], (ends[:count] * BLOCK + base).tolist()
+    contents = struct.Struct(_layouts().take(sizes[:count]).tobytes()).unpack_from(view)
+    return names, contents, (ends[:count] * BLOCK + base).tolist()
+
+
+@functools.cache
+def _layouts() -> NDArray[np.bytes_]:
+    """For each size, the `struct` format of a member. One call then copies out just the data."""
+    return np.array([b"%dx%4ds%3dx" % (BLOCK, size, -size % BLOCK) for size in range(SMALL + 1)])

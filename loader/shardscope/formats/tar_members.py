@@ -1,12 +1,12 @@
 """A strict reader of tar archives. Unlike `tarfile`, it never takes damage for the end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 from zlib import adler32
 
 from shardscope.errors import CorruptDataError
 from shardscope.formats.reader import ByteReader
-from shardscope.formats.tar_bulk import BLOCK, ordinary_members
+from shardscope.formats.tar_bulk import BLOCK, SMALL, ordinary_members
 from shardscope_telemetry.emit import events
 
 T = TypeVar("T")
@@ -14,7 +14,6 @@ T = TypeVar("T")
 _MAX_PADDING = (1 << 20) + 2 * BLOCK
 _BULK_BYTES = 1 << 20
 _BULK_AFTER = 16  # small, ordinary members in a row
-_SMALL = 8 << 10
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20
 _FILE_TYPES = b"0\x007"
@@ -41,7 +40,7 @@ def members(
     url: str,
     max_bytes: int,
     whole: bool,
-    in_bulk: Callable[[list[str], list[bytes], list[int]], Iterator[tuple[str, T, int]]],
+    in_bulk: Callable[[list[str], Sequence[bytes], list[int]], Iterator[tuple[str, T, int]]],
     is_wanted: Callable[[str], bool],
 ) -> Iterator[tuple[str, bytes | Unreadable | T | None, int]]:
     """Each file's name, data and end offset. `whole` demands the end-of-archive marker.
@@ -95,11 +94,11 @@ def members(
         end = at + (size + 511 & -BLOCK)
         if kind == 48 and at <= end <= limit and 0 <= size <= max_bytes and not extension:
             name = raw_name.decode("utf-8", "surrogateescape")
-            if size > _SMALL:
+            if size > SMALL:
                 yield name, None, 0
             yield name, view[at : at + size].tobytes(), base + end
             at = end
-            small_in_a_row = small_in_a_row + 1 if size <= _SMALL else 0
+            small_in_a_row = small_in_a_row + 1 if size <= SMALL else 0
             continue
 
         small_in_a_row = min(small_in_a_row, 0)
@@ -139,7 +138,7 @@ def _uncommon_member(
             )
         return
     is_file = kind in _FILE_TYPES and not name.endswith("/")
-    if is_file and size > _SMALL:
+    if is_file and size > SMALL:
         yield name, None, 0
     try:
         data = _content(reader, url, name, kind, size, extension, max_bytes if is_wanted(name) else None)

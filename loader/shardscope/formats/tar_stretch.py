@@ -6,6 +6,7 @@ Like `tar_bulk`, it only ever confirms: anything else is left to the member-by-m
 import itertools
 import operator
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -19,7 +20,7 @@ class Stretch(NamedTuple):
     ends: list[int]
 
 
-def regular_stretch(names: list[str], contents: list[bytes], ends: list[int], url: str) -> Stretch | None:
+def regular_stretch(names: list[str], contents: Sequence[bytes], ends: list[int], url: str) -> Stretch | None:
     # The first members may belong to an earlier sample, so the second key sets the pattern.
     groups = itertools.groupby((name.partition(".") for name in names), operator.itemgetter(0))
     leading = [[extension for _, _, extension in group] for _, group in itertools.islice(groups, 3)]

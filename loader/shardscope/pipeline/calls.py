@@ -61,7 +61,7 @@ class Caller:
         self.seed()
         for place, (value, id) in enumerate(items):
             index[0] = place
-            if value.__class__ is not Skipped:
+            if type(value) is not Skipped:
                 clock.url = id[1]
                 try:
                     value = function(value)

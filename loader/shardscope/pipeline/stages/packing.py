@@ -1,6 +1,7 @@
 """Packs documents into sequences of one length, with what a model needs to keep them apart."""
 
 import contextlib
+import functools
 import itertools
 import numbers
 import struct
@@ -121,6 +122,9 @@ class Pack(Stage):
             )
 
     def _columns(self, sample: Any) -> list[NDArray[Any] | None]:
+        if type(sample) is list and not self.keep:  # bare tokens, as a tokenizer gives them
+            with contextlib.suppress(struct.error):
+                return [_from_list(sample, *([] if self.eos is None else [self.eos])), None]
         fields = sample if isinstance(sample, Mapping) else {self.field: sample}
         tokens = _array(fields[self.field], self.field, whole=True)
         columns = [tokens, None if fields.get("labels") is None else _array(fields["labels"], "labels", True)]
@@ -135,19 +139,23 @@ class Pack(Stage):
         ends = [self.eos, self.eos, *(c[-1] if c is not None and len(c) else fill for c, fill in kept)]
         return [None if c is None else _appended(c, end) for c, end in zip(columns, ends, strict=True)]
 
+    @functools.cached_property
+    def _counting(self) -> NDArray[np.int64]:
+        return np.arange(self.length + 1, dtype=np.int64)
+
     def _packed(self, segments: list[_Document], used: int) -> dict[str, NDArray[Any]]:
         def padded(parts: list[Any], fill: float) -> NDArray[Any]:
-            whole = np.full(self.length, fill, np.int64 if isinstance(fill, int) else np.float64)
-            np.concatenate(parts, out=whole[:used])
-            return whole
+            return np.concatenate(
+                parts if used == self.length else [*parts, np.full(self.length - used, fill)]
+            )
 
-        sizes = np.array([each.size for each in segments])
-        starts = sizes.cumsum() - sizes
-        tokens, labels, *kept = zip(*(each.columns for each in segments), strict=True)
+        sizes, counting = [each.size for each in segments], self._counting
+        starts = list(itertools.accumulate(sizes[:-1], initial=0))
+        tokens, labels, *kept = zip(*[each.columns for each in segments], strict=True)
         packed = {
             self.field: padded(list(tokens), self.pad),
-            "position_ids": padded([np.arange(used) - starts.repeat(sizes)], 0),
-            "segment_ids": padded([np.arange(1, len(sizes) + 1).repeat(sizes)], 0),
+            "position_ids": padded([counting[:size] for size in sizes], 0),
+            "segment_ids": padded([counting[1 : len(sizes) + 1].repeat(sizes)], 0),
             "labels": padded(
                 [t if own is None else own for t, own in zip(tokens, labels, strict=True)], IGNORED
             ),
@@ -175,9 +183,9 @@ def _array(values: Any, name: str, whole: bool) -> NDArray[Any]:
         raise ConfigurationError(
             f"pack() takes token ids, and {name!r} is text. Tokenize it first, with map_batches()."
         )
-    if whole and type(values) is list:  # as tokenizers give them; this is three times as quick as asarray
+    if whole and type(values) is list:
         with contextlib.suppress(struct.error):  # the checks below say what is wrong
-            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+            return _from_list(values)
     array = np.asarray(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biuf"):
         raise ValueError(f"{name!r} must be one row of numbers, and is {array.dtype} of shape {array.shape}")
@@ -187,6 +195,11 @@ def _array(values: Any, name: str, whole: bool) -> NDArray[Any]:
             "field, give its fill as a float, such as 0.0."
         )
     return array.astype(np.int64 if whole else np.float64, copy=False)
+
+
+def _from_list(values: list[int], *more: int) -> NDArray[np.int64]:
+    """Three times as quick as `np.asarray`."""
+    return np.frombuffer(struct.pack(f"{len(values) + len(more)}q", *values, *more), np.int64)
 
 
 def _appended(array: NDArray[Any], value: Any) -> NDArray[Any]:

@@ -41,9 +41,9 @@ class StageRunner:
         call = self._caller(None)
         self._enter()
         try:
-            results = [
-                item for chunk in self._stage.run(iter([items]), call, lambda: False) for item in chunk
-            ]
+            results: list[Item] = []
+            for chunk in self._stage.run(iter([items]), call, lambda: False):
+                results += chunk
         finally:
             self._leave()
         self._in.add(len(items))
