@@ -1,5 +1,6 @@
 """One source's samples in the order that they are fetched, and the windows in which they are shuffled."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -61,7 +62,7 @@ class EndlessOrder:
         while start < end:
             lap, position = divmod(start + self._offset, self._total)
             order, ends = self._order(lap)
-            at = int(np.searchsorted(ends, position, side="right"))
+            at = bisect.bisect_right(ends.data, position)  # NumPy's search would let go of the GIL
             first = int(ends[at - 1]) if at else 0
             size, low = int(ends[at]) - first, position - first
             high = min(size, low + end - start)
@@ -108,7 +109,12 @@ class Stretch:
 
     def windows(self, consumed: int) -> Iterator[Window]:
         """From the window that holds the first sample not yet consumed."""
-        if self.seed is None or self.ordering.window_bytes is None:
+        # Loose files are each a microshard, so their permutation is a full shuffle already.
+        if (
+            self.seed is None
+            or self.ordering.window_bytes is None
+            or self.ordering.manifest.format == "files"
+        ):
             for piece in self.sequence.pieces(self.start + consumed, self.end):
                 yield Window([piece], None, 0)
             return
