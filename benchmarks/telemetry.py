@@ -139,8 +139,8 @@ def one_round(store, url, warm_up, kinds, chance):
 def compare(entrant, kind, base, count):
     """Pairs of results, that of `kind` first. Every other round starts its jobs the other way round."""
     corpus, root, chance = FULL[entrant.corpus], WORK / "full/store", random.Random(0)
-    data.prepare(root, corpus, "tenfold")  # so that few epochs end within a round
-    url = f"s3://bucket/{data.prefix(corpus, 'tenfold')}"
+    data.prepare(root, corpus, "tar", 10)  # so that few epochs end within a round
+    url = f"s3://bucket/{data.prefix(corpus, 'tar', 10)}"
     tls = (trusted_certificate(WORK / "full"),) * 2 if entrant.tls else None
     with FaultStore(entrant.faults, root=root, tls=tls) as store:
         return [
