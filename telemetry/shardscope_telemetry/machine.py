@@ -1,6 +1,7 @@
 """The cores and memory that this rank can have, and what a process uses of them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ import psutil
 from shardscope_telemetry import identity
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+_process = functools.lru_cache(maxsize=256)(psutil.Process)  # making one costs more than reading it
 
 
 def cores() -> float:
@@ -38,7 +41,7 @@ def available_memory() -> float:
 def memory_of(pid: int) -> tuple[int, int] | None:
     """Resident bytes, and those of them that are not mapped files. None once the process has ended."""
     with contextlib.suppress(psutil.Error, OSError):
-        used = psutil.Process(pid).memory_info()
+        used = _process(pid).memory_info()
         return (used.rss, used.rss - getattr(used, "shared", 0)) if used.rss else None
     return None
 

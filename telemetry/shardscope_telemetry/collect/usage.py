@@ -12,7 +12,7 @@ from shardscope_telemetry.loaders import LoaderSettings, loaders
 from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import Producer, live
 
-_MACHINE_SECONDS = 2.0
+_MACHINE_SECONDS = 5.0
 
 
 class Usage:

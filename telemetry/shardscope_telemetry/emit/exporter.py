@@ -64,7 +64,8 @@ class Exporter:
                     self._recorder.sample()
                 if not (asked or last) and now < due:
                     continue
-                due = now + EXPORT_INTERVAL
+                # A rank that has asked will likely ask again as soon, and two reports would cost twice.
+                due = now + EXPORT_INTERVAL * (1.5 if asked else 1)
                 self._send(quick_json.line([self._recorder.drain(), len(asked)]))
                 if last:
                     return
