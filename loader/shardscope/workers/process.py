@@ -9,10 +9,12 @@ them. That is what bounds prefetching. A message that the listening thread sends
 
 import contextlib
 import fcntl
+import functools
 import gc
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -88,6 +90,12 @@ class _Exit(BaseException):
     pass
 
 
+def _unless_exit(report: Callable[[Any], Any], unraisable: Any) -> None:
+    """A stop that interrupts a finalizer is lost, which is no fault: the worker ends after its batch."""
+    if unraisable.exc_type is not _Exit:
+        report(unraisable)
+
+
 def work(
     setup: Setup,
     number: int,
@@ -119,6 +127,7 @@ class _Worker:
         signal.set_wakeup_fd(-1)
         for each in _FOR_THE_TRAINER:
             signal.signal(each, self._on_signal)  # not SIG_IGN, which programs that it starts would inherit
+        sys.unraisablehook = functools.partial(_unless_exit, sys.unraisablehook)
         held_open.get().add(trainer)
         os.set_inheritable(trainer.fileno(), False)
         # When the trainer dies, Linux then kills this process, even if it is stuck in native code.
