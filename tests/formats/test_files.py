@@ -68,3 +68,11 @@ def test_a_broken_link_is_an_error_unless_it_is_hidden(tmp_path):
     (tmp_path / "2.txt").symlink_to("gone.txt")
     with pytest.raises(NotFoundError, match=r"2\.txt"):
         read(tmp_path, format="files")
+
+
+def test_a_shuffle_is_over_all_files_whatever_the_window(tmp_path):
+    for number in range(400):
+        write(tmp_path / f"{number // 100}/{number}.txt", b"x")
+    labels = [each["cls"] for each in read(tmp_path, format="files", shuffle=True, shuffle_bytes=500)]
+    assert len(labels) == 400
+    assert len(set(labels[:40])) == len(set(labels[-40:])) == 4
