@@ -143,7 +143,7 @@ def _for_incident(cause: str, facts: Facts, setup: LoaderSettings | None) -> Ite
         slow = facts.first("slow_object")
         yield f"if {slow.url if slow else 'it'} is slow each time, write it anew or check its storage class"
     elif cause in ("slow_sample", "hang"):
-        found = (cause == "hang" and facts.hang) or facts.first("slow_sample")
+        found = facts.long_call(cause)
         if found and found.line:
             yield f"{'a time limit on' if cause == 'hang' else 'a limit on the work of'} {found.line}"
         if found and found.sample:

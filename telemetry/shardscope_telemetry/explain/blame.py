@@ -47,7 +47,7 @@ def lost_by_cause(ledger: Ledger, stages: Mapping[str, float], facts: Facts) -> 
 def stage_of(cause: str, stages: Mapping[str, float], ledger: Ledger, facts: Facts) -> str:
     """The word for `bottleneck`."""
     if cause in ("hang", "slow_sample"):
-        found = (cause == "hang" and facts.hang) or facts.first("slow_sample")
+        found = facts.long_call(cause)
         if found and (stage := found.detail or "other") in _WORK:
             # As in `_inferred`: where parsing is not timed, untimed work is the dataset's own code.
             is_ours = facts.setup(ledger) or ledger.total(metrics.STAGE_SECONDS, stage="parse")

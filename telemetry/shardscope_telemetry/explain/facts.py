@@ -38,6 +38,10 @@ class Facts:
         """The one under way, or else the latest."""
         return self.first("stuck") or self.first("stall")
 
+    def long_call(self, cause: str) -> Finding | None:
+        """The one behind the cause "hang" or "slow_sample"."""
+        return (cause == "hang" and self.hang) or self.first("slow_sample")
+
     def setup(self, ledger: Ledger) -> LoaderSettings | None:
         """Of the loader that was waited for most, if it is ours."""
         return self.setups.get(next(iter(by_label(ledger, metrics.TRAINER_WAIT, "dataset")), ""))

@@ -74,9 +74,8 @@ class ProcessState:
     activities: list[Activity]
     stack: list[Frame]
     heard_at: float  # time.monotonic()
-    dumped: bool = (
-        False  # it has fallen silent, and `stack` is where it is stuck and not what it last reported
-    )
+    # It has fallen silent, and `stack` is where it is stuck and not what it last reported.
+    dumped: bool = False
 
 
 @dataclass(frozen=True)
