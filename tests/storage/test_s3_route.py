@@ -47,6 +47,10 @@ def as_botocore_sends(call, endpoint=None, **config):
         ("with.dots", {}),
         ("plain", {"s3": {"use_dualstack_endpoint": True}}),
         ("plain", {"endpoint": "http://127.0.0.1:9/under/a/path"}),
+        ("plain", {"endpoint": "https://LocalHost:443"}),
+        ("plain", {"endpoint": "http://localhost:443"}),
+        ("plain", {"endpoint": "http://[::1]:80"}),
+        ("plain", {"endpoint": "http://[::1]:8080"}),
         ("plain", {"signature_version": UNSIGNED}),
         ("arn:aws:s3:us-east-1:123456789012:accesspoint:point", {}),
     ],
@@ -61,9 +65,9 @@ def test_the_address_and_signature_are_botocores(bucket, settings, first):
 
     for _ in range(50):  # until both are signed in the same second
         url, headers = as_botocore_sends(
-            lambda s3: s3.get_object(Key=ODD_KEY, Range="bytes=3-9", **where), **settings
+            lambda s3: s3.get_object(Key=ODD_KEY, Range="bytes=3-9", IfMatch='"a  b"', **where), **settings
         )
-        our_url, our_headers = route.get(ODD_KEY, {"Range": "bytes=3-9"}, KEYS)
+        our_url, our_headers = route.get(ODD_KEY, {"Range": "bytes=3-9", "If-Match": '"a  b"'}, KEYS)
         if our_headers.get("X-Amz-Date") == headers.get("X-Amz-Date"):
             break
     assert (our_url, our_headers.get("Authorization")) == (url, headers.get("Authorization"))

@@ -134,8 +134,7 @@ class _OpenMicroshard:
 def _padded(
     reader: MicroshardReader, fetched: Iterator[Any], crowded: Memory | None
 ) -> Generator[list[Any], None, None]:
-    source, number = reader.source, reader.number
-    lack = Damaged(f"{source.describe(number)} holds fewer samples than its index says.")
+    source, number, lack = reader.source, reader.number, None
     try:
         parts = _through_disk(source, number, fetched, crowded) if crowded else reader.records(next(fetched))
         with contextlib.closing(parts):
@@ -145,6 +144,7 @@ def _padded(
                 yield part
     except CorruptDataError as error:
         lack = Damaged(str(error), error=type(error))
+    lack = lack or Damaged(f"{source.describe(number)} holds fewer samples than its index says.")
     while True:
         yield [lack] * 1024
 

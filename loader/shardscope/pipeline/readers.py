@@ -93,11 +93,12 @@ class IndexedReader:
 def _locations_in(window: Window) -> Iterator[tuple[int, int]]:
     """Worked out from the plan, so that records need not carry them through the shuffle."""
     pieces = window.pieces
+    if window.seed is None:  # often a single sample, for which NumPy is slow and lets go of the GIL
+        located = (zip(itertools.repeat(piece.microshard), map(int, piece.indices)) for piece in pieces)
+        return itertools.islice(itertools.chain.from_iterable(located), window.skip, None)
     numbers = np.repeat([piece.microshard for piece in pieces], [len(piece.indices) for piece in pieces])
     indices = np.concatenate([np.fromiter(piece.indices, np.int32, len(piece.indices)) for piece in pieces])
-    order = (stable.permutation(window.size, *window.seed) if window.seed else np.arange(window.size))[
-        window.skip :
-    ]
+    order = stable.permutation(window.size, *window.seed)[window.skip :]
     return zip(numbers[order].data, indices[order].data, strict=True)
 
 

@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,17 @@ class _Request(threading.local):
 current = _Request()
 
 
+class _Socket(socket.socket):
+    def settimeout(self, seconds: float | None, /) -> None:
+        """urllib3 sets it twice for each request, and each time would wait for the GIL anew."""
+        if seconds != self.gettimeout():
+            super().settimeout(seconds)
+
+
+class TLSSocket(_Socket, ssl.SSLSocket):
+    pass
+
+
 class _Connection(HTTPConnection):
     address: Address | None = None
     has_other_addresses = False
@@ -49,6 +61,7 @@ class _Connection(HTTPConnection):
         if self.sock is None:
             self.connect()
         attempt = current.attempt
+        self.timeout = attempt.timeout  # urllib3 would send under the shorter limit for connecting
         plain: Any = getattr(self.sock, "socket", self.sock)  # TLS inside a proxy's TLS wraps the socket
         attempt.descriptor, attempt.address = plain.fileno(), self.address
         # Not SSLSocket.shutdown, which would leave the reading thread with ciphertext for data.
@@ -129,7 +142,7 @@ class _Connection(HTTPConnection):
 
     def _connect_to(self, family: socket.AddressFamily, address: Address) -> socket.socket:
         with contextlib.ExitStack() as on_failure:
-            sock = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM))
+            sock = on_failure.enter_context(_Socket(family, socket.SOCK_STREAM))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.settimeout(self.timeout)
             sock.connect(address)

@@ -1,7 +1,7 @@
 """The short way to a bucket, for reading ranges.
 
 botocore spends over a millisecond on a request, most of it to work out the same endpoint again. So once one
-of its requests has succeeded, later reads go where that one went, and only its signer is used.
+of its requests has succeeded, later reads go where that one went.
 """
 
 import re
@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-
 from shardscope.credentials import Credentials
+from shardscope.storage.s3_signing import signed_get
 
 # Directory buckets, Outposts and multi-region access points sign in other ways, and get no route.
 _PLAIN_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
@@ -43,10 +41,8 @@ class Route(NamedTuple):
         self, key: str, headers: Mapping[str, str], keys: Credentials | None
     ) -> tuple[str, dict[str, str]]:
         """The URL and the headers of a signed request."""
-        request = AWSRequest("GET", self.base + _in_url(key), {**self.headers, **headers})
-        if keys and self.region:
-            S3SigV4Auth(keys, "s3", self.region).add_auth(request)
-        return request.url, dict(request.headers.items())
+        url, headers = self.base + _in_url(key), {**self.headers, **headers}
+        return url, signed_get(url, headers, keys, self.region) if keys and self.region else headers
 
 
 def _in_url(key: str) -> str:

@@ -67,7 +67,7 @@ class Transport:
             preload_content=False,
             decode_content=False,
         )
-        attempt.answered, attempt.reply = True, conventions.of_reply(url, answer.status, answer.headers)
+        attempt.answered, attempt.reply = True, conventions.of_reply(root, answer.status, answer.headers)
         return answer
 
     def close_idle(self) -> None:
@@ -120,4 +120,5 @@ def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
         context.load_verify_locations(get_cert_path(True))
     # The default from Python 3.13 on. It refuses many private CAs that botocore and curl accept.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.sslsocket_class = connections.TLSSocket
     return context

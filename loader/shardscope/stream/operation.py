@@ -50,7 +50,7 @@ class Cancellation:
     """Stops a group of operations from another thread, wherever they are blocked."""
 
     def __init__(self, parent: "Cancellation | None" = None) -> None:
-        self._event = threading.Event()
+        self._is_set = False
         self._parent = parent
         self.listeners: set[Callable[[], None]] = set()
         if parent:
@@ -59,18 +59,27 @@ class Cancellation:
                 self.cancel()
 
     def cancel(self) -> None:
-        self._event.set()
+        self._is_set = True
         if self._parent:
             self._parent.listeners.discard(self.cancel)
         for listener in self.listeners.copy():
             listener()
 
     def is_set(self) -> bool:
-        return self._event.is_set()
+        return self._is_set
 
     def sleep(self, seconds: float) -> None:
         """Raises CancelledError as soon as the group is cancelled."""
-        if self._event.wait(seconds):
+        woken = threading.Event()
+        self.listeners.add(woken.set)
+        try:
+            woken.wait(0 if self._is_set else seconds)
+        finally:
+            self.listeners.discard(woken.set)
+        self.raise_if_set()
+
+    def raise_if_set(self) -> None:
+        if self._is_set:
             raise CancelledError("The read was cancelled.")
 
 
@@ -129,13 +138,13 @@ class Operation:
             self.finish("cancelled")
 
     def begin(self) -> Attempt:
-        self._cancellation.sleep(0)
+        self._cancellation.raise_if_set()
         self._wait_out_pause()
         timeout = self.policy.retry.timeout_seconds
         if self._origin not in self.policy.reached:
             timeout = min(timeout, max(self.policy.retry.first_contact_seconds * 2 / 3, CONNECT_SECONDS))
         attempt = self.attempt = Attempt(timeout, self._cancellation.is_set)
-        self._cancellation.sleep(0)  # cancelled just now, before there was an attempt to abort
+        self._cancellation.raise_if_set()  # cancelled just now, before there was an attempt to abort
         attempt.is_retry, attempt.avoid = self._attempts > 0, self._failed_address
         self._attempts += 1
         self._offset_at_attempt = self.offset

@@ -65,7 +65,7 @@ class Prefetcher(Generic[T]):
         slot = self._slots[0]
         if self._dataset is None:
             self._wait_for(slot)
-        elif not slot.done.is_set():
+        elif not slot.done:
             with stages.waiting_for_storage(slot.task.url, self._dataset):
                 self._wait_for(slot)
         self._consumed += slot.task.size
@@ -131,22 +131,22 @@ class Prefetcher(Generic[T]):
                 thread.start()
 
     def _wait_for(self, slot: Slot[T]) -> None:
-        while (slot.task.repeatable or self._depth < self._budget) and not slot.done.wait(_LOOK_SECONDS):
+        while (slot.task.repeatable or self._depth < self._budget) and not slot.wait(_LOOK_SECONDS):
             if self._depth < self._budget:
                 self._depth += max(slot.task.size, 2 << 20)
                 self.fill()
             self._duplicate_late_ones()
-        slot.done.wait()
+        slot.wait()
 
     def _duplicate_late_ones(self) -> None:
         """The consumer is held up, so spare connections race the ranges that are late."""
         slots = [slot for slot in self._slots if slot.task.repeatable]
-        racing = sum(slot.task.size for slot in slots if slot.duplicated and not slot.done.is_set())
+        racing = sum(slot.task.size for slot in slots if slot.duplicated and not slot.done)
         done = [(slot.task.size, slot.seconds) for slot in slots if slot.result is not None]
         for slot in slots:
             if self._unstarted or len(self._threads) - self._idle_threads >= self._max_threads:
                 return
-            if slot.began is None or slot.duplicated or slot.done.is_set():
+            if slot.began is None or slot.duplicated or slot.done:
                 continue
             size = slot.task.size
             if rules.is_late(size, time.monotonic() - slot.began, done) and rules.may_duplicate(

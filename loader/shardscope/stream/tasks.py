@@ -39,7 +39,7 @@ class Slot(Generic[T]):
 
     def __init__(self, task: Task[T], within: Cancellation) -> None:
         self.task = task
-        self.done = threading.Event()
+        self.done = False
         self.result: T | None = None
         self.error: BaseException | None = None
         self.began: float | None = None
@@ -47,6 +47,13 @@ class Slot(Generic[T]):
         self.duplicated = False
         self._within = Cancellation(within) if task.repeatable else within
         self._settling = threading.Lock()
+        # Held until it is done. An Event is a dozen objects, which the garbage collector would walk.
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def wait(self, seconds: float = -1) -> bool:
+        """Whether it is done. Only one thread may wait."""
+        return self.done or self._pending.acquire(timeout=seconds)
 
     def run(self) -> None:
         self.began = time.monotonic()
@@ -64,11 +71,12 @@ class Slot(Generic[T]):
 
     def _settle(self, result: T | None, error: BaseException | None) -> bool:
         with self._settling:
-            if self.done.is_set():
+            if self.done:
                 return False
             self.result, self.error = result, error
             self.seconds = time.monotonic() - (self.began or 0)
-            self.done.set()
+            self.done = True
+            self._pending.release()
         if self.task.repeatable:
             self._within.cancel()
         return True
