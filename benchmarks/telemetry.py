@@ -1,8 +1,8 @@
 """What telemetry costs a running job: `python -m benchmarks.telemetry`.
 
 A machine's speed drifts by more from one run to the next than the 2% that is looked for. So two jobs take
-turns of a twentieth of a second, each stopped during the other's. Timers go on meanwhile, so the workers'
-exports and the record's saves come twice as often for the work done as they would in a job alone.
+turns of a twentieth of a second, each stopped during the other's. Clocks go on meanwhile, so every period is
+doubled: exports, saves and the like then come as often for the work done as they do in a job alone.
 """
 
 import argparse
@@ -26,10 +26,10 @@ from benchmarks.harness.model import BATCH_SIZE, WORK, WORKERS
 from benchmarks.harness.runner import isolate_environment, trusted_certificate
 from benchmarks.harness.scenarios import FULL, LARGE, QUICK, SMALL, TLS
 from shardscope.testing import FaultStore
+from shardscope_telemetry import periods
 
 TURNS, TURN_SECONDS = 130, 0.05  # for each job of a round
 SCRAPE_TURNS = 100  # 5 s of a job's own time, as the Prometheus of the compose file has it
-# Twice the defaults, since a job runs for half of the time.
 OTLP_INTERVALS = {"OTEL_BSP_SCHEDULE_DELAY": "10000", "OTEL_METRIC_EXPORT_INTERVAL": "20000"}
 MOST_COST = {"large": 0.02, "small": 0.03}
 OFF, WORKING, BROKEN = "off", "working", ("down", "hanging", "500")
@@ -206,12 +206,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=10, help="for each comparison, of 15 s each (10)")
+    parser.add_argument("--periods", type=float, default=2, help="multiplies them; 1 overstates the cost (2)")
     arguments = parser.parse_args()
     if arguments.rounds < 2 or arguments.rounds % 2:
         parser.error("--rounds must be an even number, at least 2.")
     isolate_environment()
     loaders.import_what_all_need()
     loaders.LOADERS["shardscope"]()
+    for name in filter(str.isupper, dir(periods)):
+        setattr(periods, name, arguments.periods * getattr(periods, name))
     gc.collect()
     for name in arguments.parts:
         parts[name](arguments.rounds)

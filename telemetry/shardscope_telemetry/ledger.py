@@ -1,6 +1,7 @@
 """Counters and histograms as plain numbers: cheap to add to, to send and to sum."""
 
 import itertools
+import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -47,7 +48,9 @@ class Ledger:
         self.merge(rows)
 
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
-        row = self._row(metric, series_of(metric, labels))
+        """In place, for speed: unlike the other methods, this changes the ledger's copies too."""
+        series = series_of(metric, labels)
+        row = self.rows.get(series) or self._row(metric, series)
         row[-1] += value
         if metric.buckets:
             row[bisect_left(metric.buckets, value)] += 1
@@ -62,9 +65,8 @@ class Ledger:
     def merge(self, rows: Iterable[tuple[Iterable[str], list[float]]]) -> None:
         for key, numbers in rows:
             series = tuple(key)
-            row = self._row(METRICS[series[0]], series)
-            for position, number in enumerate(numbers):
-                row[position] += number
+            old = self.rows.get(series) or empty_row(METRICS[series[0]])
+            self.rows[series] = [*map(operator.add, old, numbers), *old[len(numbers) :]]
 
     def copy(self) -> "Ledger":
         other = Ledger()

@@ -48,7 +48,8 @@ def memory_of(pid: int) -> tuple[int, int] | None:
 
 def queued_seconds(process: int | str) -> float:
     """Seconds spent waiting for a core, which Linux reports and psutil does not."""
-    with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{process}/schedstat") as file:
+    path = f"/proc/{process}/schedstat"
+    with contextlib.suppress(OSError, ValueError, IndexError), open(path, "rb", buffering=0) as file:
         return int(file.read().split()[1]) / 1e9
     return 0.0
 

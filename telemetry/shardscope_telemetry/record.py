@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from shardscope_telemetry import periods
 from shardscope_telemetry.catalogue import EPOCH, METRICS
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
@@ -35,7 +36,6 @@ VERSION = 3
 FORMAT = "shardscope-run-record"
 TOTALS = "totals.json"
 TIMINGS = "timings"
-SAVE_SECONDS = 2.0
 _LONG_AGO = 300.0  # seconds, and more than the hosts' clocks differ
 SIGNALS = ("SIGTERM", "SIGHUP")
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
@@ -198,11 +198,11 @@ def with_killed_marked(records: Sequence[RankRecord]) -> list[RankRecord]:
     That holds across hosts and containers, as a process id would not.
     """
     silent = [each for each in records if each.ending.outcome == "unknown" and not each.finished]
-    deadline = time.monotonic() + 3 * SAVE_SECONDS
+    deadline = time.monotonic() + 3 * periods.SAVE
     while silent := [each for each in silent if not _has_changed(each)]:
         if time.monotonic() > deadline or all(time.time() - each.updated > _LONG_AGO for each in silent):
             break
-        time.sleep(SAVE_SECONDS / 8)
+        time.sleep(periods.SAVE / 8)
     killed = {each.folder for each in silent}
     return [
         replace(each, ending=Ending("killed", each.updated)) if each.folder in killed else each

@@ -1,7 +1,7 @@
 """Books the trainer's waiting as it passes, to whatever the awaited worker is doing.
 
 Totals alone would mislead: a costly transform that the workers hide behind the training step outweighs the
-outage that really stopped the trainer. So the rank looks twenty times a second, which costs the workers
+outage that really stopped the trainer. So the rank looks ten times a second, which costs the workers
 nothing, and settles the causes twice a second, when it has heard of their retries.
 """
 

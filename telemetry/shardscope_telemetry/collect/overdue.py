@@ -4,12 +4,12 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from shardscope_telemetry import catalogue, settings, stacks
+from shardscope_telemetry import catalogue, periods, settings, stacks
 from shardscope_telemetry.collect import stretches
 from shardscope_telemetry.collect.observer import Observer, finding_of
 from shardscope_telemetry.collect.stretches import Stretch
 from shardscope_telemetry.loaders import loaders
-from shardscope_telemetry.wire.channel import EXPORT_INTERVAL, SILENT_SECONDS
+from shardscope_telemetry.wire.channel import SILENT_SECONDS
 from shardscope_telemetry.wire.messages import Activity, ProcessState, SpanContext, SpanRecord, clean
 from shardscope_telemetry.wire.recorder import Recorder, warn
 from shardscope_telemetry.wire.status import Wait, live
@@ -38,7 +38,7 @@ class Overdue:
         lacks_stack = any(each.sample and each.seconds > 1 and not each.frames for each in own)
         held_up = observer.hold_ups.get(wait.key)
         if wait.dataset not in loaders.get().setups and not (held_up and held_up.frames):
-            lacks_stack |= any(time.monotonic() - each.heard_at > 2 * EXPORT_INTERVAL for each in processes)
+            lacks_stack |= any(time.monotonic() - each.heard_at > 2 * periods.EXPORT for each in processes)
         if lacks_stack and wait.seconds < due + _DUMP_SECONDS:
             return
         self._told = wait.key, wait.seconds

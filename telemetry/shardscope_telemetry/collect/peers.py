@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from shardscope_telemetry import periods
 from shardscope_telemetry.catalogue import JOB_WAIT
 from shardscope_telemetry.identity import Placement, store_of
 from shardscope_telemetry.steps import (
@@ -90,7 +91,7 @@ class Peers:
 
     def _run(self) -> None:
         while True:
-            woken = self._woken.wait(max(1.0, self._size / _RANKS_A_SECOND))
+            woken = self._woken.wait(max(periods.EXCHANGE, self._size / _RANKS_A_SECOND))
             self._woken.clear()
             if self._closed:
                 return

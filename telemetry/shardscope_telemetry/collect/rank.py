@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from shardscope_telemetry import identity
+from shardscope_telemetry import identity, periods
 from shardscope_telemetry.catalogue import INFO, JOB_WAIT, TELEMETRY_DROPPED
 from shardscope_telemetry.collect.causes import HANG_SECONDS, with_unfinished_wait
 from shardscope_telemetry.collect.child_exit import ChildExit
@@ -29,10 +29,8 @@ from shardscope_telemetry.totals import member_of
 from shardscope_telemetry.wire import channel
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 from shardscope_telemetry.wire.recorder import MAX_QUEUED, Recorder, warn
-from shardscope_telemetry.wire.status import LOOK_SECONDS, live
+from shardscope_telemetry.wire.status import live
 
-TICK_SECONDS = 0.25
-SETTLE_SECONDS = 0.5
 # The longest that the application waits for an output that is stuck, on a full pipe or a dead disk.
 PATIENCE_SECONDS = 1.0
 
@@ -170,42 +168,40 @@ class Rank:
             output.abandon()
 
     def _run(self) -> None:
-        next_look = next_tick = next_settling = 0.0
+        next_look = next_tick = 0.0
         while not self._closed:
             heard = self.receiver.wait(max(next_look - time.monotonic(), 0))
             with contextlib.suppress(Exception):  # out of descriptors, say: training must go on
                 if (now := time.monotonic()) >= next_look:
-                    next_look = now + LOOK_SECONDS
+                    next_look = now + periods.LOOK
                     self._recorder.sample()
                     with self._observing:
                         self._observer.look(self.processes)
                         if "record" in self.outputs:
                             self._stays.take(self._observer.stretches)
-                if heard or now >= next_tick:
-                    self.receiver.collect()
-                if ticking := now >= next_tick:
-                    next_tick = now + TICK_SECONDS * 0.9
-                if now >= next_settling:
-                    next_settling = now + SETTLE_SECONDS
-                    self._settle_on_time()
-                if heard or ticking:
-                    self._drive(ticking)
+                if heard:
+                    self.receiver.hear_workers()
+                if now >= next_tick:
+                    next_tick = now + periods.TICK - periods.LOOK / 2  # so that it falls on a look
+                    try:
+                        self._settle_on_time()
+                    finally:
+                        self._drive()
 
     def _settle_on_time(self) -> None:
         with self._observing:
-            is_waiting = self._observer.waited() > 0.05 * SETTLE_SECONDS
+            is_waiting = self._observer.waited() > 0.05 * periods.TICK
             self.settle(ask_workers=is_waiting)
             if is_waiting:
                 self.receiver.fetch_silent_stacks()
             self._overdue.check(self._observer, self.processes())
         self._publish_info()
 
-    def _drive(self, ticking: bool) -> None:
+    def _drive(self) -> None:
         with self._driving:
             if not self._closed:
                 self._deliver()
-                if ticking:
-                    self._each_output(lambda output: output.tick())
+                self._each_output(lambda output: output.tick())
 
     def _meet_peers(self) -> None:
         with self._observing:

@@ -34,12 +34,13 @@ class _Worker:
             os.close(pipe)
 
 
-def _wait_readable(sockets: Iterable[socket.socket], seconds: float) -> bool:
+def _readable(sockets: Iterable[socket.socket], seconds: float) -> set[int]:
+    """Their descriptors, as soon as there is one."""
     poller = select.poll()  # select() fails on the high descriptors that big jobs have
     for each in sockets:
         with contextlib.suppress(ValueError):  # closed by another thread meanwhile
             poller.register(each, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
+    return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
 
 
 class Receiver:
@@ -68,17 +69,21 @@ class Receiver:
 
     def wait(self, seconds: float) -> bool:
         """Sleep until a worker connects or reports, and say whether one did."""
-        return _wait_readable(self._sockets(), seconds)
+        return bool(_readable(self._sockets(), seconds))
 
     def collect(self, ask_workers: bool = False) -> None:
         """Take in all that has arrived. With `ask_workers`, also what live workers have yet to export."""
         with self._lock:
-            self._accept()
-            for worker in list(self._workers):
-                self._read(worker)
+            self.hear_workers()
             if ask_workers:
                 self._ask_workers()
             self._own_state = self._take(self._recorder.drain())
+
+    def hear_workers(self) -> None:
+        with self._lock:
+            if _readable(self._sockets(), 0):
+                self._accept()
+                self._read_any(self._workers, 0)
 
     def fetch_silent_stacks(self) -> None:
         """Of torch's workers that hold the GIL, and so cannot report. Call it right after `collect`."""
@@ -141,16 +146,19 @@ class Receiver:
                 worker.connection.send(b"?")
         deadline = time.monotonic() + ANSWER_SECONDS
         while asked and (left := deadline - time.monotonic()) > 0:
-            _wait_readable([worker.connection for worker in asked], left)
-            for worker in asked:
-                self._read(worker)
+            self._read_any(asked, left)
             asked = [worker for worker in asked if worker.answers_owed]
+
+    def _read_any(self, workers: list[_Worker], patience: float) -> None:
+        ready = _readable([worker.connection for worker in workers], patience)
+        for worker in [worker for worker in workers if worker.connection.fileno() in ready]:
+            self._read(worker)
 
     def _read(self, worker: _Worker) -> None:
         ended = True
         try:
             while True:
-                data, pipes, _, _ = socket.recv_fds(worker.connection, 1 << 18, 1)
+                data, pipes, _, _ = socket.recv_fds(worker.connection, 1 << 16, 1)
                 if not data:
                     break
                 worker.unparsed += data

@@ -20,8 +20,7 @@ def add(metric: Metric, value: float = 1, **labels: str) -> None:
     """Add to a counter, or put a value in a histogram."""
     current = runtime.get()
     if current.enabled:
-        recorder = current.ensure_started()
-        recorder.defer(recorder.add, metric, value, labels)
+        current.ensure_started().add(metric, value, labels)
 
 
 def tally(metric: Metric, **labels: str) -> Tally:

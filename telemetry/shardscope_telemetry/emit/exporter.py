@@ -6,11 +6,9 @@ import socket
 import threading
 import time
 
-from shardscope_telemetry import identity
+from shardscope_telemetry import identity, periods
 from shardscope_telemetry.wire import dumps, quick_json
-from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import LOOK_SECONDS
 
 FINAL_EXPORT_SECONDS = 1.0
 
@@ -21,7 +19,7 @@ class Exporter:
     def __init__(self, recorder: Recorder, connection: socket.socket) -> None:
         self._recorder = recorder
         self._connection = connection
-        self._connection.settimeout(LOOK_SECONDS)
+        self._connection.settimeout(periods.LOOK)
         self._thread = threading.Thread(target=self._run, name="shardscope-exporter", daemon=True)
         self._thread.start()
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -51,7 +49,7 @@ class Exporter:
 
     def _run(self) -> None:
         with self._connection, contextlib.suppress(OSError):
-            due, next_look = time.monotonic() + EXPORT_INTERVAL, 0.0
+            due, next_look = time.monotonic() + periods.EXPORT, 0.0
             while True:
                 try:
                     asked = self._connection.recv(64)
@@ -60,12 +58,12 @@ class Exporter:
                     asked, last = b"", False
                 # By the clock, since a rank that keeps asking leaves no time for a timeout.
                 if (now := time.monotonic()) >= next_look:
-                    next_look = now + LOOK_SECONDS
+                    next_look = now + periods.LOOK
                     self._recorder.sample()
                 if not (asked or last) and now < due:
                     continue
                 # A rank that has asked will likely ask again as soon, and two reports would cost twice.
-                due = now + EXPORT_INTERVAL * (1.5 if asked else 1)
+                due = now + periods.EXPORT * (1.5 if asked else 1)
                 self._send(quick_json.line([self._recorder.drain(), len(asked)]))
                 if last:
                     return

@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from shardscope_telemetry import identity, stacks
+from shardscope_telemetry import identity, periods, stacks
 from shardscope_telemetry.collect.causes import LEAST_OUTLIER_SECONDS
 from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, LOOK_SECONDS, NO_ITEM, Status
+from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Status
 
-_LOOKS_A_SIZING = 10
+_LOOKS_A_SIZING = 5
 _MOST_SIZED = 256
 _ARRAYS = ("memoryview", "ndarray", "Tensor")
 
@@ -47,7 +47,7 @@ class Sampler:
             )
             items, worker = status.in_hand.items, identity.worker()
             line = stacks.users_line(stacks.frames_of(sys._current_frames().get(thread)))
-            self._recorder.add_finding(Finding("hot_line", dataset, LOOK_SECONDS, time.time(), line=line))
+            self._recorder.add_finding(Finding("hot_line", dataset, periods.LOOK, time.time(), line=line))
             self._held_before[thread] = id(items)
             # Batches that take long are always sized, since a huge sample is what makes them so.
             if items and (before.get(thread) == id(items) or self._looks % _LOOKS_A_SIZING == 0):

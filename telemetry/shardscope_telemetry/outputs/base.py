@@ -68,7 +68,7 @@ class Output:
         """Spans and notes from one process."""
 
     def tick(self) -> None:
-        """Called a few times a second."""
+        """Called twice a second."""
 
     def close(self) -> None:
         """The process is exiting."""

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any, cast
 
-from shardscope_telemetry import catalogue, record
+from shardscope_telemetry import catalogue, periods, record
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.totals import by_label
@@ -30,7 +30,7 @@ class HistoryOutput(Output):
         self._troubles = Troubles()
         self._unfinished: dict[str, record.Sighting] = {}  # by URL
         self._points = [self._point()]
-        self._point_seconds = 0.4  # about as often as workers report
+        self._point_seconds = 0.8 * periods.TICK  # at first, at every tick
 
     def receive(self, report: Report) -> None:
         self.recent_spans.extend(report["spans"])

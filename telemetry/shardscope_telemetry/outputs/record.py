@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardscope_telemetry import catalogue, record, settings
+from shardscope_telemetry import catalogue, periods, record, settings
 from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.outputs.history import history_of
 from shardscope_telemetry.totals import by_label
@@ -22,7 +22,6 @@ from shardscope_telemetry.wire.recorder import warn
 from shardscope_telemetry.wire.status import live
 
 MAX_MB = 16.0  # of spans and timings, for each rank
-_TIMINGS_SECONDS = 1.0
 _ROUTINE = (catalogue.STREAM.name, catalogue.CACHE_LOOKUP.name, catalogue.OPERATION.name)
 
 
@@ -37,7 +36,7 @@ class RecordOutput(Output):
         super().__init__(rank)
         self._file_bytes = settings.number("SHARDSCOPE_RECORD_MAX_MB", MAX_MB) * 1e6 / 6
         self._folder = Path()
-        self._saved_at = self._timed_at = 0.0
+        self._saved_at = 0.0
         self._signal_files: dict[signal.Signals, int] = {}
 
     def configure(self) -> None:
@@ -62,9 +61,8 @@ class RecordOutput(Output):
                 self.rank.count_dropped("spans", len(spans))
 
     def tick(self) -> None:
-        if time.monotonic() - self._timed_at >= _TIMINGS_SECONDS:
+        if time.monotonic() - self._saved_at >= periods.SAVE - periods.TICK / 2:
             self._save_timings()
-        if time.monotonic() - self._saved_at >= record.SAVE_SECONDS:
             self._save()
 
     def close(self) -> None:
@@ -101,7 +99,6 @@ class RecordOutput(Output):
                 path.replace(self._folder / f"{name}.old.jsonl")
 
     def _save_timings(self) -> None:
-        self._timed_at = time.monotonic()
         ledger, turns = self.rank.snapshot().ledger, _drained(live.get().turns)
         timings = record.Timings(
             time=time.time(),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardscope_telemetry import periods
 from shardscope_telemetry.record import RankRecord
 from shardscope_telemetry.report.markup import moment
-from shardscope_telemetry.wire.channel import EXPORT_INTERVAL
 
 Values = NDArray[np.float64]
 
@@ -31,7 +31,7 @@ class Axis:
     @property
     def edges(self) -> Values:
         """Of the columns. Any narrower than the workers' export interval would be spikes and zeros."""
-        columns = min(max(int(self.seconds / EXPORT_INTERVAL), 1), _MOST_COLUMNS)
+        columns = min(max(int(self.seconds / periods.EXPORT), 1), _MOST_COLUMNS)
         return np.linspace(self.start, self.start + self.seconds, columns + 1)
 
     def x(self, time: float) -> float:

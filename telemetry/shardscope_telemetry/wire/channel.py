@@ -13,8 +13,9 @@ import stat
 import struct
 import sys
 
-EXPORT_INTERVAL = 0.5  # seconds between a worker's reports
-SILENT_SECONDS = 3 * EXPORT_INTERVAL  # without one, after which a worker is stopped or holds the GIL
+from shardscope_telemetry import periods
+
+SILENT_SECONDS = 3 * periods.EXPORT  # without a report, after which a worker is stopped or holds the GIL
 
 # Linux has sockets without files, which a killed rank cannot leave behind.
 _ABSTRACT = sys.platform == "linux"

@@ -4,11 +4,13 @@ import contextlib
 import faulthandler
 import os
 import signal
+from multiprocessing.connection import wait
 
 from shardscope_telemetry import stacks
 
 # No scheduler sends it, and it does nothing to a process that has yet to set its handler.
 _SIGNAL = signal.SIGURG
+_QUIET_SECONDS = 0.1
 
 
 def is_signal_free() -> bool:
@@ -26,9 +28,14 @@ def write_on_signal(pipe: int) -> None:
 def fetch(pipe: int, pid: int) -> list[stacks.Frame]:
     """The stack that an earlier call asked for. Without one, it asks. The pipe must not block."""
     with contextlib.suppress(OSError):
-        with contextlib.suppress(BlockingIOError):
-            return stacks.frames_in_dump(os.read(pipe, 1 << 16).decode(errors="replace"))
-        os.kill(pid, _SIGNAL)  # the pipe is empty and still open, so the pid is still the worker's
+        if not wait([pipe], 0):
+            os.kill(pid, _SIGNAL)  # the pipe is empty and still open, so the pid is still the worker's
+            return []
+        # A dump is written word by word, and the main thread comes last. Half of one would name another.
+        dump = b""
+        while wait([pipe], _QUIET_SECONDS) and (more := os.read(pipe, 1 << 16)):
+            dump += more
+        return stacks.frames_in_dump(dump.decode(errors="replace"))
     return []
 
 

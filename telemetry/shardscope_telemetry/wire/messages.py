@@ -10,6 +10,7 @@ from shardscope_telemetry.stacks import Frame
 
 Level = Literal["debug", "info", "warning", "error"]
 Attributes = dict[str, str | int | float | bool]
+_NUMBERS = (int, float)
 
 
 class SpanContext(NamedTuple):
@@ -95,7 +96,7 @@ def clean(attributes: dict[str, Any]) -> Attributes:
     """The attributes as they may leave the process: plain values, with no secret in them."""
     cleaned: Attributes = {}
     for name, value in attributes.items():
-        if isinstance(value, int | float) or name == "dataset":
+        if isinstance(value, _NUMBERS) or name == "dataset":
             cleaned[name] = value
         elif value is not None:
             cleaned[name] = public_url(value) if name == "url" else redact(str(value))

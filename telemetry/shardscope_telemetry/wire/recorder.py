@@ -43,6 +43,7 @@ class Recorder:
         # Re-entrant, because the garbage collector may close a stream, and so record, while this is held.
         self._lock = threading.RLock()
         self._deferred: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._added: deque[tuple[Metric, float, Mapping[str, Any]]] = deque()
         self._ledger = Ledger()
         self._followed: list[_Followed] = []
         self._gauges: dict[tuple[Series, Hashable], GaugeValue] = {}
@@ -63,8 +64,10 @@ class Recorder:
             self._catch_up()
 
     def add(self, metric: Metric, value: float, labels: Mapping[str, Any]) -> None:
-        with self._lock:
-            self._ledger.add(metric, value, labels)
+        """Deferred too, so `labels` must not change afterwards."""
+        self._added.append((metric, value, labels))
+        if len(self._added) > _MAX_DEFERRED:
+            self._add_up()
 
     def follow(self, tally: Tally, series: Series) -> None:
         """Export what is added to the tally, for as long as it lives."""
@@ -93,7 +96,7 @@ class Recorder:
             self._findings.add(finding)
 
     def sample(self) -> None:
-        """Called twenty times a second, by the exporter or the rank."""
+        """Called at each look, by the exporter or the rank."""
         for sampler in self.samplers:
             with contextlib.suppress(Exception):  # what it looks at changes under it
                 sampler()
@@ -131,6 +134,15 @@ class Recorder:
                     record(*arguments)
                 except Exception:
                     self._ledger.add(TELEMETRY_DROPPED, 1, {"signal": "spans"})
+            self._add_up()
+
+    def _add_up(self) -> None:
+        with self._lock:
+            while self._added:
+                try:
+                    self._ledger.add(*self._added.popleft())
+                except Exception:
+                    self._ledger.add(TELEMETRY_DROPPED, 1, {"signal": "metrics"})
 
     def _read_tallies(self, ledger: Ledger) -> None:
         followed, self._followed = self._followed, []

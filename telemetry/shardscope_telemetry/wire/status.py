@@ -14,7 +14,6 @@ from shardscope_telemetry.findings import Ending
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.stacks import Frame
 
-LOOK_SECONDS = 0.05  # between looks at statuses and stacks
 PAGE_BYTES = 2048
 STAGES = ("", *STAGE_SECONDS.labels["stage"])
 CODES = {stage: float(code) for code, stage in enumerate(STAGES)}
@@ -100,7 +99,7 @@ class Live:
         # The fields of a `Wait`, and the seconds that it cost.
         self.finished_waits: deque[tuple[tuple[Any, ...], float]] = deque(maxlen=1 << 16)
         # The latest, for the trace: see `record.Timings`.
-        self.turns: deque[tuple[Any, ...]] = deque(maxlen=2048)
+        self.turns: deque[tuple[Any, ...]] = deque(maxlen=4096)
         self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.batches: dict[str, int] = {}  # by dataset, in the order of first use
         self.batches_per_step = 1  # from `observe()`, which overrules a framework's setting
