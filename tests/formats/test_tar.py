@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import random
 import subprocess
 import tarfile
 import tracemalloc
@@ -187,6 +188,19 @@ def test_broken_samples_are_named_or_skipped(read, names, message, survivors):
     with pytest.raises(CorruptDataError, match=message):
         read(data)
     assert [each["__key__"] for each in read(data, on_error="skip")] == survivors
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_stray_member_is_noticed_anywhere_among_many_small_ones(read, seed):
+    chance, keys = random.Random(seed), [f"{number:04}" for number in range(1500)]
+    if seed % 2:
+        chance.shuffle(keys)
+    members = [(f"{key}.x", b"1") for key in keys]
+    assert [each["__key__"] for each in read(archive(members, tarfile.GNU_FORMAT))] == keys
+    own = chance.randrange(1400)
+    members.insert(chance.randrange(own + 2, 1501), (f"{keys[own]}.y", b"1"))
+    with pytest.raises(CorruptDataError, match=f"'{keys[own]}.y' lies apart"):
+        read(archive(members, tarfile.GNU_FORMAT))
 
 
 def test_skip_keeps_what_came_before_a_cut_and_counts_it(read):

@@ -1,6 +1,5 @@
 """WebDataset tars: adjacent members that share a key make one sample."""
 
-import itertools
 import re
 import weakref
 from bisect import bisect_left
@@ -12,6 +11,7 @@ from shardscope.formats import compression, foreign
 from shardscope.formats.base import Damaged, FormatOptions, Position, Run, ScannedFormat, names_in
 from shardscope.formats.keyed import KeyedFormat
 from shardscope.formats.reader import ByteReader
+from shardscope.formats.tar_keys import Fields, SeenKeys
 from shardscope.formats.tar_members import CutInsideError, members
 from shardscope.formats.tar_stretch import Stretch, regular_stretch
 from shardscope_telemetry.emit import events
@@ -20,8 +20,6 @@ _META = re.compile(r"__[^/]*__(/|$)")
 # For noticing a sample whose members lie apart. The shards that are open in a process share this many.
 _KEYS_REMEMBERED = 100_000
 _REPACK = "Unpack the shard, and pack it again with `tar --sort=name` or `shardscope pack`"
-
-Fields = tuple[str, ...]  # a sample's, with `__key__` and `__url__`
 
 _open_shards = weakref.WeakSet[ByteReader]()
 
@@ -41,8 +39,7 @@ class Tar(KeyedFormat, ScannedFormat):
         records: list[Any] = []
         sample: dict[str, Any] = {}
         key: str | None = None
-        seen: dict[str, Fields] = {}  # the samples that have ended
-        seen_before: dict[str, Fields] = {}
+        seen, seen_before = SeenKeys(), SeenKeys()  # of the samples that have ended
         fields: Fields = ()
         layouts: set[Fields] = set()  # of those samples
         warned, damage = False, None
@@ -60,9 +57,9 @@ class Tar(KeyedFormat, ScannedFormat):
                 return
             if (own := tuple(sample)) != fields:  # otherwise one tuple serves them all
                 layouts.add(fields := own)
-            if key in seen or key in seen_before:
-                _judge_repeat(records, sample, seen.get(key) or seen_before[key], url, start)
-            seen[key] = fields
+            if earlier := seen.fields_of(key) or seen_before.fields_of(key):
+                _judge_repeat(records, sample, earlier, url, start)
+            seen.add(key, fields)
 
         def last_is_whole(error: CorruptDataError) -> bool:
             if isinstance(error, CutInsideError) and (following := _split_unusual(error.member))[1]:
@@ -80,8 +77,8 @@ class Tar(KeyedFormat, ScannedFormat):
             if self._fields:
                 records = list(map(self._narrowed, records))
             run, records, run_end = Run(records, Position(sample_end)), [], sample_end + run_bytes
-            if len(seen) * len(_open_shards) > _KEYS_REMEMBERED and not self.indexing:
-                seen_before, seen = seen, {}
+            if seen.count * len(_open_shards) > _KEYS_REMEMBERED and not self.indexing:
+                seen_before, seen = seen, SeenKeys()
             return run
 
         def in_bulk(
@@ -91,9 +88,9 @@ class Tar(KeyedFormat, ScannedFormat):
             if found:
                 rest = found.first
                 yield from zip(names[:rest], contents, ends, strict=False)
-                if key not in found.keys and all(
-                    each.keys().isdisjoint(found.keys) for each in (seen, seen_before)
-                ):
+                keys, least = found.keys, min(found.keys)
+                repeats_open_key = key is not None and key >= least and key in keys
+                if not (repeats_open_key or seen.has_any(keys, least) or seen_before.has_any(keys, least)):
                     rest = found.stop
                     yield "", found, found.ends[-1]
             yield from zip(names[rest:], contents[rest:], ends[rest:], strict=True)
@@ -111,10 +108,10 @@ class Tar(KeyedFormat, ScannedFormat):
                             yield ended_run()
                         stop = min(bisect_left(data.ends, run_end, at) + 1, len(data.keys))
                         records += data.samples[at:stop]
-                        seen.update(zip(data.keys[at:stop], itertools.repeat(fields)))
+                        # Not the last key, since more of its members may follow.
+                        seen.add_new(data.keys[at : min(stop, len(data.keys) - 1)], fields)
                         at, sample_end = stop, data.ends[stop - 1]
                     key, start, sample = data.keys[-1], data.ends[-2], data.samples[-1]
-                    del seen[key]  # more of its members may follow
                     continue
                 stem, _, field = name.partition(".")
                 if "/" in field or not stem or stem[-1] == "/" or stem[0] == "_":

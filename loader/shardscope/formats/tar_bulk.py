@@ -24,25 +24,28 @@ def ordinary_members(
     blocks = np.frombuffer(view[: len(view) & -BLOCK], np.uint8).reshape(-1, BLOCK)
     at = np.flatnonzero(blocks[:, 257:261].view("<u4")[:, 0] == _MAGIC)
     headers = blocks.take(at, axis=0)
-    size_digits, sum_digits = headers[:, 124:135] - 48, headers[:, 148:154] - 48
-    sizes = size_digits @ _SIZE_PLACES
+    # A row for each byte from the size to the type, since NumPy is slow along short rows.
+    numbers = np.ascontiguousarray(headers[:, 124:157].T)
+    size_digits, sum_field, kinds = numbers[:11] - 48, numbers[24:32], numbers[32]
+    sum_digits = sum_field[:6] - 48
+    sizes = _SIZE_PLACES @ size_digits
     ends = at + 1 + (sizes + BLOCK - 1) // BLOCK
     # Sixteen bits are quicker, and a header whose sum needs more is left to the careful way.
-    sums = headers.sum(axis=1, dtype=np.uint16) - headers[:, 148:156].sum(axis=1) + 8 * ord(" ")
+    sums = headers.sum(axis=1, dtype=np.uint16) - sum_field.sum(axis=0, dtype=np.uint16) + 8 * ord(" ")
     ordinary = (
         (at == np.concatenate([[0], ends[:-1]]))  # not a header inside some member's data
         & (ends <= len(blocks))
         & (sizes <= min(max_bytes, SMALL))
-        & (sums == sum_digits @ _SUM_PLACES)
-        & (size_digits < 8).all(axis=1)
-        & (sum_digits < 8).all(axis=1)
-        & (headers[:, 156] == ord("0"))
-        & ((headers[:, 135] | headers[:, 154]) & ~np.uint8(ord(" ")) == 0)  # the numbers end there
+        & (sums == _SUM_PLACES @ sum_digits)
+        & (size_digits.max(axis=0) < 8)
+        & (sum_digits.max(axis=0) < 8)
+        & (kinds == ord("0"))
+        & ((numbers[11] | sum_field[6]) & ~np.uint8(ord(" ")) == 0)  # the numbers end there
         & (headers[:, 345] == 0)  # no prefix to the name
     )
     count = len(at) if ordinary.all() else int(ordinary.argmin())
     width = 100 if headers[:count, 32:100].any() else 32  # most names are short, and padding costs time
-    raw_names = np.ascontiguousarray(headers[:count, :width]).view(f"S{width}")[:, 0].tolist()
+    raw_names = headers[:count, :width].view(f"S{width}")[:, 0].tolist()
     names = b"\0".join(raw_names).decode("utf-8", "surrogateescape").split("\0")
     if len(names) != count:  # there are none, or one has litter after its end
         return [], [], []

@@ -39,6 +39,7 @@ class Caller:
     error: type[ShardscopeError] = TransformError
     scope: int | None = None  # what its random draws are seeded from; None if they have been seeded already
     failures: int = 0
+    failed_url: str = ""  # of the latest
     _calls: int = 0
     _derived: int = 0
 
@@ -55,21 +56,23 @@ class Caller:
 
     def each(self, function: Callable[[Any], Any], items: list[Item]) -> list[Item]:
         """One result or `Skipped` for each item."""
-        items, clock, index = self.without_fatal(items), stages.clock(), self.context.in_hand.index
+        items, index = self.without_fatal(items), self.context.in_hand.index
         results: list[Item] = []
         self.context.in_hand.hold(items)
         self.seed()
-        for place, (value, id) in enumerate(items):
-            index[0] = place
-            if type(value) is not Skipped:
-                clock.url = id[1]
-                try:
-                    value = function(value)
-                except Exception as cause:
-                    value = self.failed(id, cause, value)
-            results.append((value, id))
+        for index[0], (value, id) in enumerate(items):
+            try:
+                results.append((value if type(value) is Skipped else function(value), id))
+            except Exception as cause:
+                results.append((self.failed(id, cause, value), id))
         self.let_go()
         return results
+
+    @property
+    def url_in_hand(self) -> str:
+        """For the function that `each` is calling."""
+        in_hand = self.context.in_hand
+        return cast(str, in_hand.items[in_hand.index[0]][1][1])
 
     def together(self, function: Callable[[list[Any]], Any], items: list[Item]) -> Any:
         """One call for all. If that has killed workers, each is first tried alone, to find which."""
@@ -119,7 +122,7 @@ class Caller:
 
     def refused(self, id: SampleId, error: Exception) -> Skipped:
         """Raises the error, unless the sample's dataset skips bad ones."""
-        self.failures += 1
+        self.failures, self.failed_url = self.failures + 1, id[1]
         if not self.skips(id):
             self.let_go()
             raise error

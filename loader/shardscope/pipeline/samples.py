@@ -169,7 +169,7 @@ class _InputMaker:
         try:
             items = self._decoding.each(decode, items)
         except CorruptDataError:
-            self._input.source.doubt(stages.clock().url)
+            self._input.source.doubt(self._decoding.failed_url)
             raise
         for value, id in items if failures != self._decoding.failures else ():
             if value.__class__ is Skipped:

@@ -58,7 +58,7 @@ def share_on_lap(share: Share, lap: int) -> Share:
 
 
 class Samples:
-    """A reader's records as items, with `Skipped` in seed_position of the bad ones."""
+    """A reader's records as items, with `Skipped` in place of the bad ones."""
 
     def __init__(self, reader: Reader, maker: SampleMaker, scope: int | None) -> None:
         self.reader, self._maker, self._scope = reader, maker, scope

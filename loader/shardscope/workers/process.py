@@ -44,7 +44,7 @@ _FOR_THE_TRAINER = (
 )
 # Batches that are quick to make travel several to a message, since a message can cost more than they do.
 # So the burst after one call of a tokenizer takes one credit, and workers need not wait for each other.
-_QUICK_SECONDS, _MOST_AT_ONCE, _MOST_BYTES = 0.005, 16, 8 << 20
+_QUICK_SECONDS, _MOST_AT_ONCE, _MOST_BYTES = 0.005, 32, 8 << 20
 _LOOK_SECONDS = 0.05  # between the listening thread's looks for batches that wait to be sent
 _STOP_SECONDS = 3.0
 

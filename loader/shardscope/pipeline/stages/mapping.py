@@ -11,7 +11,6 @@ from shardscope.pipeline.items import Item, described
 from shardscope.pipeline.stages.base import Chunks, Stage, rechunked
 from shardscope.sources.source import Source
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.emit import stages
 from shardscope_telemetry.redact import public_url
 
 _FLAT_RUN = 16  # outputs at a time, since each may be far larger than its input
@@ -34,11 +33,14 @@ class Decode(Stage):
 
     def run(self, chunks: Chunks, call: Caller, was_full: Callable[[], bool]) -> Chunks:
         # Each source has its own format and options, such as whether it may be unpickled.
-        decoders, clock = [source.format.value_decoder() for source in self.sources], stages.clock()
+        decoders = [source.format.value_decoder() for source in self.sources]
         if len(decoders) == 1:
             return (call.each(decoders[0], chunk) for chunk in chunks)
-        source_of = self._source_numbers
-        return (call.each(lambda sample: decoders[source_of[clock.url]](sample), chunk) for chunk in chunks)
+
+        def decoded(sample: Any) -> Any:
+            return decoders[self._source_numbers[call.url_in_hand]](sample)
+
+        return (call.each(decoded, chunk) for chunk in chunks)
 
     @functools.cached_property
     def _source_numbers(self) -> dict[str, int]:
