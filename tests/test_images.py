@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 import shardscope
 from shardscope import ConfigurationError, CorruptDataError
+from shardscope.decoding import jpeg_headers
 from shardscope.images import load
 from shardscope.testing import tar_bytes
 
@@ -178,6 +179,30 @@ def test_an_image_with_a_hole_is_an_error(kind):
     data = KINDS[kind]
     with pytest.raises(CorruptDataError, match="damaged"):
         load(data[:-900] + data[-500:], 32)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "grey jpeg", "mpo"])
+def test_a_plain_jpeg_gives_what_it_gives_with_pillows_reading_of_its_header(kind, monkeypatch):
+    def crops(files):
+        for data in files:
+            try:
+                yield load(data, 32).tobytes()
+            except CorruptDataError:
+                yield None
+
+    chance, files = random.Random(0), [KINDS[kind]]
+    for _ in range(150):
+        data = bytearray(KINDS[kind])
+        # The frame's bytes half of the time. Its sides stay small, or decoding would take long.
+        frame = data.index(b"\xff\xc0")
+        at = chance.choice([frame + chance.randrange(12), chance.randrange(data.index(b"\xff\xda"))])
+        data[at] = chance.randrange(4 if at - frame in (5, 7) else 256)
+        files.append(bytes(data))
+    assert jpeg_headers.plain_shape(files[0]) == (90, 120)
+    quick = list(crops(files))
+    monkeypatch.setattr(jpeg_headers, "plain_shape", lambda _: None)
+    pairs = [pair for pair in zip(quick, crops(files), strict=True) if pair[1]]
+    assert len(pairs) > 20 and all(ours == pillows for ours, pillows in pairs)
 
 
 def test_a_huge_image_is_refused_from_its_header(monkeypatch):

@@ -95,12 +95,13 @@ def random_box(shape: Shape, ratio: float) -> Box:
 def resized(pixels: Pixels, box: Box, shape: Shape) -> Pixels:
     """By Pillow's antialiased bilinear filter, on the calling thread. The result is read-only."""
     top, left, bottom, right = box.in_whole_pixels()
-    part, x, y = np.ascontiguousarray(pixels[top:bottom, left:right]), box.left - left, box.top - top
+    part, x, y = pixels[top:bottom, left:right], box.left - left, box.top - top
     if (simd := simd_resizer()) is None:
         pillow = images.pillow()
         corners = (x, y, x + box.width, y + box.height)
         return np.asarray(pillow.fromarray(part).resize(shape[::-1], pillow.BILINEAR, corners))
-    source = simd.ImageData(right - left, bottom - top, simd.PixelType.U8x3, part.tobytes())
+    rows = part.reshape(bottom - top, -1).data.tobytes()  # a memoryview copies whole rows at a time
+    source = simd.ImageData(right - left, bottom - top, simd.PixelType.U8x3, rows)
     result = simd.ImageData(shape[1], shape[0], simd.PixelType.U8x3)
     bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
     options = simd.ResizeOptions(bilinear, crop_box=simd.CropBox(x, y, box.width, box.height))

@@ -4,12 +4,12 @@ import io
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscope import checks
-from shardscope.decoding import geometry, images, media
+from shardscope.decoding import geometry, images, jpeg_headers, media
 from shardscope.decoding.geometry import Box, Orientation, Pixels, Shape
 from shardscope.errors import CorruptDataError
 
@@ -33,24 +33,43 @@ _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _TIFF_BITS = 258
 
 
+class _Header(NamedTuple):
+    shape: Shape  # as it is stored
+    orientation: Orientation = Orientation()
+    is_cmyk: bool = False
+    picture: Any = None  # loaded by Pillow; None for a JPEG
+
+
 def crop(data: Any, shape: Shape, choose: Callable[[Shape, float], Box], flip: bool) -> Pixels:
     is_decoded = isinstance(data, images.pillow().Image)
     encoded = b"" if is_decoded else media.file_bytes(data, "image")
     with media.blaming_the_data("image"):
-        picture = data if is_decoded else _opened(encoded)
-        is_jpeg = not is_decoded and picture.format in ("JPEG", "MPO")
-        if not is_jpeg:
-            picture.load()  # first, since Pillow turns a TIFF upright as it loads
-        orientation = _orientation(picture)
-        upright = orientation.turned(picture.size[::-1])
+        header = _loaded(data) if is_decoded else _header(encoded)
+        orientation = header.orientation
+        upright = orientation.turned(header.shape)
         box = orientation.stored_box(choose(upright, shape[1] / shape[0]), upright)
         shape = orientation.turned(shape)
-        if is_jpeg:
-            pixels, box = _jpeg_pixels(encoded, picture, box, _reduction(box, shape))
+        if header.picture is None:
+            pixels, box = _jpeg_pixels(encoded, header, box, _reduction(box, shape))
         else:
-            pixels, box = _pillow_pixels(picture, box)
+            pixels, box = _pillow_pixels(header.picture, box)
     orientation = orientation._replace(mirror=orientation.mirror != flip)
     return orientation.upright(geometry.resized(pixels, box, shape))
+
+
+def _header(data: bytes) -> _Header:
+    shape = jpeg_headers.plain_shape(data)
+    if shape and math.prod(shape) <= min(images.pillow().MAX_IMAGE_PIXELS or MAX_PIXELS, MAX_PIXELS):
+        return _Header(shape)
+    picture = _opened(data)
+    if picture.format in ("JPEG", "MPO"):
+        return _Header(picture.size[::-1], _orientation(picture), picture.mode == "CMYK")
+    return _loaded(picture)
+
+
+def _loaded(picture: Any) -> _Header:
+    picture.load()  # first, since Pillow turns a TIFF upright as it loads
+    return _Header(picture.size[::-1], _orientation(picture), picture=picture)
 
 
 def _opened(data: bytes) -> Any:
@@ -91,21 +110,21 @@ def _reduction(box: Box, shape: Shape) -> int:
     return next((factor for factor in (8, 4, 2) if factor <= most), 1)
 
 
-def _jpeg_pixels(data: bytes, picture: Any, box: Box, factor: int) -> tuple[Pixels, Box]:
+def _jpeg_pixels(data: bytes, header: _Header, box: Box, factor: int) -> tuple[Pixels, Box]:
     """The pixels at 1 / `factor` of their size, and where the box lies in them."""
     simplejpeg = checks.optional_module("simplejpeg", "images", "Decoding JPEGs")
-    height, width = picture.height / factor, picture.width / factor
+    height, width = header.shape[0] / factor, header.shape[1] / factor
     least = {"min_height": math.ceil(height), "min_width": math.ceil(width)} if factor > 1 else {}
-    is_cmyk = picture.mode == "CMYK"
     try:
-        pixels = simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGB", strict=True, **least)
+        pixels = simplejpeg.decode_jpeg(data, "CMYK" if header.is_cmyk else "RGB", strict=True, **least)
     except ValueError as complaint:
         if _is_damage(str(complaint), data):
             raise
         # Cameras write many harmless oddities, and rare subsamplings, which Pillow takes.
+        picture = _opened(data)
         picture.draft(None, (int(width), int(height)))
         return _pillow_pixels(picture, box.reduced(factor))
-    if is_cmyk:  # stored inverted, as Adobe does
+    if header.is_cmyk:  # stored inverted, as Adobe does
         return _pillow_pixels(
             images.pillow().frombytes("CMYK", pixels.shape[1::-1], ~pixels), box.reduced(factor)
         )
