@@ -118,9 +118,14 @@ def datasets_streaming(urls, workers):
     return tokens_in(torch.utils.data.DataLoader(dataset.map(pack, batched=True), BATCH, **forked(workers)))
 
 
-def small_samples(folder, workers, empty_map):
-    dataset = shardscope.StreamingDataset(str(folder))
-    dataset = dataset.map(lambda sample: sample) if empty_map else dataset
+def unchanged(sample):
+    return sample
+
+
+def small_samples(folder, workers, empty_map, transform=None):
+    """With any code of the user's, each batch is seeded. A `transform` takes that out of the map's cost."""
+    dataset = shardscope.StreamingDataset(str(folder), transform=transform)
+    dataset = dataset.map(unchanged) if empty_map else dataset
     return (len(batch["bin"]) for batch in shardscope.DataLoader(dataset, SMALL_BATCH, **forked(workers)))
 
 
@@ -194,8 +199,12 @@ def main():
             lambda: datasets_streaming(urls, workers),
         ]
         alone, staged, peer = runs_of(text_ways, rounds, TEXT_TURN)
-        small_ways = [functools.partial(small_samples, small, workers, mapped) for mapped in (False, True)]
-        plain, mapped = runs_of(small_ways, 2 * rounds, SMALL_TURN)  # a smaller difference
+        small_ways = [
+            functools.partial(small_samples, small, workers, mapped, transform)
+            for transform in (None, unchanged)
+            for mapped in (False, True)
+        ]
+        plain, mapped, transformed, both = runs_of(small_ways, 6 * rounds, SMALL_TURN)  # smaller differences
 
     head = ["", "a second", "seconds", "first batch", "a second after it", "ours against it", "target"]
     rows = [
@@ -206,6 +215,8 @@ def main():
         row(f"tokens: `datasets` {datasets.__version__} streaming", peer, staged, 1),
         row("1 KB samples: an empty `map`", mapped),
         row("1 KB samples: no stage", plain, mapped, 0.95),
+        row("1 KB samples with a `transform=`: an empty `map`", both),
+        row("1 KB samples with a `transform=`: no stage", transformed, both, 0.95),
     ]
     print("\n".join(f"| {' | '.join(cells)} |" for cells in rows))
 

@@ -141,9 +141,10 @@ def loose_files(store, folder, scale):
         store.put(f"{URL}class{number % 10}/{number}.jpg", data)
     store.set_faults(Faults(latency=0.03))
     size = f"{count:,} of 110 KB, 30 ms"
-    yield size, "epoch", ours, {"format": "files", "shuffle": True}
+    for _ in range(7):  # in turns, since these two differ by less than one run does from the next
+        yield size, "epoch", ours, {"format": "files", "shuffle": True}
+        yield size, "epoch, litdata raw", litdata_raw, {}
     yield size, "epoch, s3torchconnector", s3torchconnector, {}
-    yield size, "epoch, litdata raw", litdata_raw, {}
     store.set_faults(Faults())
 
 

@@ -33,7 +33,8 @@ from shardscope.stream.tasks import Task
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 
-_SMALL_READS = 4  # times the connections, where a read costs mostly its latency
+# Times the connections, where a read costs mostly its latency. More threads would only queue for the GIL.
+_SMALL_READS = 3
 
 
 class _ChangedAndWrongError(ObjectChangedError, CorruptDataError):
