@@ -57,14 +57,18 @@ class Caller:
     def each(self, function: Callable[[Any], Any], items: list[Item]) -> list[Item]:
         """One result or `Skipped` for each item."""
         items, index = self.without_fatal(items), self.context.in_hand.index
-        results: list[Item] = []
         self.context.in_hand.hold(items)
         self.seed()
-        for index[0], (value, id) in enumerate(items):
+        results, at = items.copy(), 0
+        for value, id in items:
+            index[0] = at
             try:
-                results.append((value if type(value) is Skipped else function(value), id))
+                # Most functions edit the sample in place, and then its item can stay.
+                if type(value) is not Skipped and (result := function(value)) is not value:
+                    results[at] = result, id
             except Exception as cause:
-                results.append((self.failed(id, cause, value), id))
+                results[at] = self.failed(id, cause, value), id
+            at += 1  # noqa: SIM113 (enumerate would make this loop a tenth slower)
         self.let_go()
         return results
 

@@ -35,10 +35,11 @@ class StageRunner:
         self._may_keep_nothing = True
         self._bad_shards: set[str] = set()
         self._enough_shards = min(shards, _SHARDS_TO_BE_SURE)
+        self._apply_caller = self._caller(None)
 
     def apply(self, items: list[Item]) -> list[Item]:
         """For a stage that keeps the count. `Skipped` items stay in their places."""
-        call = self._caller(None)
+        call, failures = self._apply_caller, self._apply_caller.failures
         self._enter()
         try:
             results: list[Item] = []
@@ -47,7 +48,7 @@ class StageRunner:
         finally:
             self._leave()
         self._in.add(len(items))
-        self._out.add(len(results) - call.failures)
+        self._out.add(len(results) - (call.failures - failures))
         return results
 
     def run(self, chunks: Chunks, scope: int, was_full: Callable[[], bool]) -> Chunks:
