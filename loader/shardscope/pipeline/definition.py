@@ -237,7 +237,11 @@ class Pipeline:
     def plan(self, share: Share) -> EpochPlan:
         orderings = [
             Ordering(
-                each.source.indexed, self.seed_of(at), self.window_bytes(at, share.sharers), each.selection
+                each.source.indexed,
+                self.seed_of(at),
+                self.window_bytes(at, share.sharers),
+                each.selection,
+                each.source.format.is_loose,
             )
             for at, each in enumerate(self.inputs)
         ]

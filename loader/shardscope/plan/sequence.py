@@ -22,6 +22,7 @@ class Ordering:
     seed: tuple[object, ...]
     window_bytes: int | None  # None leaves the samples in order
     selection: Mapping[int, range | Indices] | None = None  # a lease's samples by microshard; None for all
+    is_loose: bool = False  # each sample is a microshard, so their permutation is a full shuffle already
 
     @property
     def samples(self) -> int:
@@ -109,12 +110,7 @@ class Stretch:
 
     def windows(self, consumed: int) -> Iterator[Window]:
         """From the window that holds the first sample not yet consumed."""
-        # Loose files are each a microshard, so their permutation is a full shuffle already.
-        if (
-            self.seed is None
-            or self.ordering.window_bytes is None
-            or self.ordering.manifest.format == "files"
-        ):
+        if self.seed is None or self.ordering.window_bytes is None or self.ordering.is_loose:
             for piece in self.sequence.pieces(self.start + consumed, self.end):
                 yield Window([piece], None, 0)
             return
