@@ -11,6 +11,7 @@ import statistics
 import time
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import shardscope
@@ -55,27 +56,28 @@ def ours(data, crop):
     return shardscope.images.load(data, SIZE, crop)
 
 
-def seeded(load, photos, crop, seed):
-    """With one seed, every way takes the same crops."""
+def decompression_alone(data, _):
+    """A grey pixel for each block of 8 by 8: the least work for which libjpeg-turbo reads the whole file."""
+    return simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+
+
+def timed(load, data, crop, seed):
+    """The pixels and their CPU milliseconds. With one seed, every way takes the same crop."""
     random.seed(seed)
-    return (load(data, crop) for data in photos)
-
-
-def cpu_milliseconds(load, photos, crop, seed):
     started = time.process_time()
-    for _ in seeded(load, photos, crop, seed):
-        pass
-    return 1000 * (time.process_time() - started) / len(photos)
+    return load(data, crop), 1000 * (time.process_time() - started)
 
 
 def row(photos, dimensions, crop, rounds):
-    mine, theirs = (np.int16([*seeded(load, photos, crop, 0)]) for load in (ours, pillow_pixels))
+    mine, theirs = (
+        np.int16([timed(load, data, crop, seed)[0] for seed, data in enumerate(photos)])
+        for load in (ours, pillow_pixels)
+    )
     difference = abs(mine - theirs)
-    turns = [
-        [cpu_milliseconds(load, photos, crop, seed) for load in (pillow_floats, pillow_pixels, ours)]
-        for seed in range(rounds)
-    ]
-    floats, pixels, our_time = map(statistics.median, zip(*turns, strict=True))
+    ways = pillow_floats, pillow_pixels, ours, decompression_alone
+    # The ways take turns at each photo, since the machine's speed drifts within a round.
+    turns = [[timed(way, data, crop, seed)[1] for way in ways] for seed, data in enumerate(photos * rounds)]
+    floats, pixels, our_time, least = map(statistics.mean, zip(*turns, strict=True))
     ratio, target = floats / our_time, TARGETS[dimensions]
     return [
         "{} by {}, {:.0f} KB".format(*dimensions, statistics.mean(map(len, photos)) / 1000),
@@ -84,6 +86,7 @@ def row(photos, dimensions, crop, rounds):
         f"{our_time:.2f} ms",
         f"{ratio:.2f} ({target}: {'met' if ratio >= target else 'missed'})",
         f"{pixels / our_time:.2f}",
+        f"{least / our_time:.0%}",
         f"{difference.mean():.2f}, {np.percentile(difference, 99):.0f}, {difference.max()}",
     ]
 
@@ -91,12 +94,12 @@ def row(photos, dimensions, crop, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=int, default=16, help="of each size (16)")
-    parser.add_argument("--rounds", type=int, default=9, help="in which the ways take turns (9)")
+    parser.add_argument("--rounds", type=int, default=9, help="over the photos (9)")
     arguments = parser.parse_args()
     if min(arguments.photos, arguments.rounds) < 1:
         parser.error("--photos and --rounds must be at least 1")
     head = ["JPEG", "crop", "Pillow", "ours", "times as fast (target)", "if Pillow stops at `uint8`"]
-    head.append("levels of difference: mean, 99th percentile, most")
+    head += ["decompression's share of ours", "levels of difference: mean, 99th percentile, most"]
     rows = [head, ["---"] * len(head)]
     for dimensions, quality in itertools.product(TARGETS, QUALITIES):
         photos = [photo(seed, *dimensions, quality) for seed in range(arguments.photos)]
