@@ -21,6 +21,7 @@ Answer = urllib3.BaseHTTPResponse
 CONNECT_SECONDS = 5.0
 _MAX_HOSTS = 64  # with idle connections kept
 _MAX_IDLE_FOR_A_HOST = 128
+_NO_RETRIES = urllib3.Retry(False)
 
 
 class _PoolKey(NamedTuple):
@@ -56,13 +57,14 @@ class Transport:
         accepted = {"Accept-Encoding": "gzip"} if attempt.accepts_gzip else {}
         connections.current.attempt, connections.current.path = attempt, f"/{path}"
         attempt.sending()
-        answer = _manager(key).urlopen(
+        answer = _pools.get()(key, root).urlopen(
             method,
-            root,
+            root if key.proxy and not key.tls else "/",  # TLS goes through a proxy in a tunnel
             redirect=False,
+            assert_same_host=False,
             headers={**headers, **accepted},
-            body=body or None,
-            retries=False,
+            body=cast(Any, body or None),
+            retries=_NO_RETRIES,
             timeout=urllib3.Timeout(connect=min(CONNECT_SECONDS, attempt.timeout), read=attempt.timeout),
             preload_content=False,
             decode_content=False,
@@ -73,9 +75,9 @@ class Transport:
     def close_idle(self) -> None:
         """Close the idle connections to the hosts that this transport has used."""
         for root, key in self._pool_keys.copy().items():
-            if manager := _managers.get().get(key):
+            if key in _managers.get():
                 with contextlib.suppress(urllib3.exceptions.LocationValueError):  # it was never a host
-                    cast(connections.Pool, manager.connection_from_url(root)).close_idle()
+                    _pools.get()(key, root).close_idle()
 
     def _pool_key(self, scheme: str, host: str) -> _PoolKey:
         proxy = urllib.request.getproxies().get(scheme)
@@ -84,6 +86,14 @@ class Transport:
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         logins.check(proxy, "The proxy")
         return _PoolKey(scheme == "https", proxy, self._ca_bundle)
+
+
+def _pool(key: _PoolKey, root: str) -> connections.Pool:
+    return cast(connections.Pool, _manager(key).connection_from_url(root))
+
+
+# A manager's own `urlopen` works out the pool anew each time, which is a tenth of the cost of a small read.
+_pools = PerProcess(lambda: functools.lru_cache(_MAX_HOSTS)(_pool))
 
 
 def _manager(key: _PoolKey) -> urllib3.PoolManager:

@@ -2,24 +2,22 @@
 
 import functools
 import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Generic, Self, TypeVar
 
 from shardscope.stream import rules
 from shardscope.stream.buffers import release_spares
 from shardscope.stream.operation import Cancellation
 from shardscope.stream.tasks import Slot, Task
+from shardscope.stream.threads import FetchThreads
 from shardscope.stream.watchdog import patrol
 from shardscope_telemetry.emit import stages
 
 T = TypeVar("T")
 
-_JOIN_SECONDS = 2.0
 _LOOK_SECONDS = 0.02
-_LINGER_SECONDS = 0.1
 
 
 class Prefetcher(Generic[T]):
@@ -42,17 +40,12 @@ class Prefetcher(Generic[T]):
         self._depth = rules.depth(0, 0)  # how much of the budget is in use
         self._consumed = self._duplicated = 0
         self._began = time.monotonic()
-        self._max_threads = threads
+        self._threads = FetchThreads(threads)
         self._dataset = dataset
         self._cancellation = Cancellation(cancellation)
         self._next_task: Task[T] | None = None
         self._slots: deque[Slot[T]] = deque()
-        self._unstarted: deque[Callable[[], None]] = deque()
         self._held = 0
-        self._threads: set[threading.Thread] = set()
-        self._idle_threads = 0
-        self._lock = threading.Condition()
-        self._closed = False
         self._pid = os.getpid()
 
     def __iter__(self) -> Self:
@@ -79,7 +72,7 @@ class Prefetcher(Generic[T]):
 
     def fill(self) -> None:
         """Start as many tasks as the budget allows, and always at least one."""
-        while len(self._slots) < 16 * self._max_threads:
+        while len(self._slots) < 16 * self._threads.most:
             task = self._next_task = self._next_task or next(self._tasks, None)
             if task is None or (self._slots and self._held + task.size > min(self._depth, self._budget)):
                 return
@@ -90,7 +83,7 @@ class Prefetcher(Generic[T]):
             if task.instant:
                 slot.run()
             else:
-                self._start(slot.run)
+                self._threads.start(slot.run)
 
     def deepen(self) -> None:
         """Take up the whole budget now, for a consumer that is known to want that much at once."""
@@ -99,17 +92,9 @@ class Prefetcher(Generic[T]):
     def close(self) -> None:
         if self._pid != os.getpid():
             return  # a forked copy: the connections are the parent's
-        with self._lock:
-            self._closed = True
-            self._tasks, self._next_task = iter(()), None
-            self._unstarted.clear()
-            self._slots.clear()
-            self._lock.notify_all()
-            threads = self._threads - {threading.current_thread()}
-        self._cancellation.cancel()
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        self._tasks, self._next_task = iter(()), None
+        self._slots.clear()
+        self._threads.close(self._cancellation.cancel)
         if self._dataset is not None:
             patrol.get().rest()
             release_spares()
@@ -120,22 +105,13 @@ class Prefetcher(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, job: Callable[[], None]) -> None:
-        with self._lock:
-            self._unstarted.append(job)
-            if len(self._unstarted) <= self._idle_threads:
-                self._lock.notify()
-            elif len(self._threads) < self._max_threads:
-                thread = threading.Thread(target=self._work, name="shardscope-fetch", daemon=True)
-                self._threads.add(thread)
-                thread.start()
-
     def _wait_for(self, slot: Slot[T]) -> None:
         while (slot.task.repeatable or self._depth < self._budget) and not slot.wait(_LOOK_SECONDS):
             if self._depth < self._budget:
                 self._depth += max(slot.task.size, 2 << 20)
                 self.fill()
-            self._duplicate_late_ones()
+            if self._threads.has_room:
+                self._duplicate_late_ones()
         slot.wait()
 
     def _duplicate_late_ones(self) -> None:
@@ -144,7 +120,7 @@ class Prefetcher(Generic[T]):
         racing = sum(slot.task.size for slot in slots if slot.duplicated and not slot.done)
         done = [(slot.task.size, slot.seconds) for slot in slots if slot.result is not None]
         for slot in slots:
-            if self._unstarted or len(self._threads) - self._idle_threads >= self._max_threads:
+            if not self._threads.has_room:
                 return
             if slot.began is None or slot.duplicated or slot.done:
                 continue
@@ -154,18 +130,4 @@ class Prefetcher(Generic[T]):
             ):
                 slot.duplicated, racing = True, racing + size
                 self._duplicated += size
-                self._start(functools.partial(slot.run_duplicate, self._dataset or ""))
-
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not (self._unstarted or self._closed):  # starting a thread costs more than waking one
-                    self._idle_threads += 1
-                    self._lock.wait(_LINGER_SECONDS)
-                    self._idle_threads -= 1
-                if not self._unstarted:
-                    self._threads.discard(threading.current_thread())
-                    return
-                job = self._unstarted.popleft()
-            job()
-            del job  # or an idle thread would hold on to its buffer
+                self._threads.start(functools.partial(slot.run_duplicate, self._dataset or ""))
