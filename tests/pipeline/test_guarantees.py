@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import random
-from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -15,7 +14,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardscope
 from shardscope import ConfigurationError, StreamingDataset, merge_states, mix
-from shardscope.stream.prefetch import Prefetcher
 from tests.pipeline.support import flat, interleaved, loader_of, stored, take, with_states, write_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
@@ -23,8 +21,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "i
 COUNTS = {"a": [15, 1, 0, 27, 11, 6], "b": [11, 12, 8, 9]}
 NUMBERS = {"a": range(60), "b": range(1000, 1040)}
 DRAWN = torch.empty((), dtype=torch.int32)
-# Each resume and lap starts fetching threads, which for these tiny shards cost more than all the rest.
-without_threads = mock.patch.object(Prefetcher, "_start", lambda _, fetch: fetch())
 
 
 def draw():
@@ -87,7 +83,6 @@ def numbers_in(batches):
     return sorted(number for number, _ in flat(batches))
 
 
-@without_threads
 @hypothesis.settings(max_examples=32)
 @hypothesis.given(any_stages, settings, block_bytes, st.booleans(), st.integers(1, 3), st.integers(1, 9))
 def test_every_output_comes_once_and_every_step_resumes(data, names, options, block, indexed, ranks, size):
@@ -103,7 +98,6 @@ def test_every_output_comes_once_and_every_step_resumes(data, names, options, bl
     assert numbers_in(seen) == expected(NUMBERS["a"], names)
 
 
-@without_threads
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(
     counting_stages,
@@ -135,7 +129,6 @@ def test_merged_states_resume_on_any_layout_with_each_output_once(
     assert numbers_in(seen) == expected([*NUMBERS["a"], *(NUMBERS["b"] if mixed else ())], names)
 
 
-@without_threads
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(
     any_stages, any_stages, settings, block_bytes, st.booleans(), st.sampled_from(["first", "all", "forever"])
@@ -153,7 +146,6 @@ def test_a_mix_of_staged_sources_resumes_at_every_step(data, inner, outer, optio
     assert_resumes(loader_of(dataset, size), batches, states, len(states) // 5 + 1)
 
 
-@without_threads
 @hypothesis.settings(max_examples=15)
 @hypothesis.example(["filter"], {"shuffle": True}, False, True, 5)
 @hypothesis.given(any_stages, settings, st.booleans(), st.booleans(), st.integers(0, 9))
