@@ -124,7 +124,10 @@ def demo(job):
     ranks = [FORK.Process(target=rank, args=(number,)) for number in range(2)]
     for each in ranks:
         each.start()
-    seen(job, "shardscope_object_trees_total{RUN} > 0", patience=150)
+    # A first scrape can come after a whole epoch, and a rate needs a rise between two. The offset puts that
+    # rise inside the whole seconds that the tests look at.
+    seen(job, "shardscope_object_trees_total{RUN} offset 2s > 0", patience=150)
+    seen(job, 'count(rate(shardscope_samples_total{RUN, dataset=~"steady|flaky"}[1m] offset 2s) > 0) == 4')
     for each in ranks:
         each.terminate()
     for each in ranks:
