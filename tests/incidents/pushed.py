@@ -21,7 +21,8 @@ class Relay(Collector):
             for metric in (metric for scope in group.scope_metrics for metric in scope.metrics):
                 # Prometheus would add a unit, or a missing _total, to the name.
                 assert not metric.unit and metric.name.endswith("_total") == metric.HasField("sum")
-                self.latest = {**self.latest, **dict(_samples(metric))}
+                # In place: ranks push at once, and a copy written back would undo the other's values.
+                self.latest.update(dict(_samples(metric)))
         return b""
 
     @contextlib.contextmanager
@@ -30,11 +31,12 @@ class Relay(Collector):
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
+                latest = relay.latest.copy()
                 self.send_response(200)
                 self.send_header("Content-Type", "text/plain; version=0.0.4")
                 self.end_headers()
                 with contextlib.suppress(ConnectionError):
-                    self.wfile.write("".join(f"{k} {v}\n" for k, v in relay.latest.items()).encode())
+                    self.wfile.write("".join(f"{k} {v}\n" for k, v in latest.items()).encode())
 
             def log_message(self, *_):
                 pass

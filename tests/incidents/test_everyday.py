@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from shardscope_telemetry.catalogue import METRICS
 from tests.dashboards.grafana import BOARDS, panels, queries, query_of
 from tests.dashboards.programs import promtool
 from tests.incidents import everyday
@@ -42,6 +43,14 @@ def test_every_panel_has_data(watched, rank):
 
     asked = [each for each in queries() if each[1] not in QUIET and not SOMETIMES.search(each[2])]
     assert not [each for each in asked if not has_data(each[2])]
+
+
+def test_no_counter_ever_falls(watched):
+    """Prometheus would take it for a restart, and count all that came before a second time."""
+    counters = [name for name, metric in METRICS.items() if metric.kind == "counter"]
+    resets = [(name, *each) for name in counters for each in watched.at(watched.end, f"resets({name}[2h])")]
+    assert resets
+    assert not [(name, labels) for name, labels, count in resets if count]
 
 
 def test_counts_agree_with_what_the_store_did(watched):
