@@ -170,11 +170,7 @@ def run(folder):
         return job()
     with FaultStore(Faults(key_lifetime=3600)) as store:
         write_shards(store, [8] * 12, 700)
-        try:
-            job(store, folder)
-        except Exception as error:
-            sys.last_value = error  # as Python does for a script, which this fork stands for
-            raise
+        job(store, folder)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 
 from shardscope_telemetry.record import find_records, read_record
 from tests.support import run_python
-from tests.telemetry.jobs import job
+from tests.telemetry.jobs import job, source
 
 START = """
 def main(status=None):
@@ -43,3 +43,40 @@ def test_an_exit_that_cannot_be_seen_is_not_taken_for_a_success(tmp_path):
     run_python(code, env={"SHARDSCOPE_RECORD": tmp_path}, check=False)
     expected = "unknown" if sys.version_info < (3, 12) else "failed"
     assert read_record(*find_records(tmp_path)).ending.outcome == expected
+
+
+CHILDREN = """
+def exit_in_handler():  # as torch.multiprocessing.spawn does
+    try: 1 / 0
+    except Exception: sys.exit(2)
+def catch():
+    try: 1 / 0
+    except Exception: multiprocessing.current_process().name
+ENDS = dict(crash=lambda: 1 / 0, exit=lambda: sys.exit("NaN"), handler=exit_in_handler, catch=catch)
+def rank(name):
+    shardscope.observe(record=f"{sys.argv[1]}/{name}")
+    ENDS[name]()
+if __name__ == "__main__":
+    def run(name):
+        child = multiprocessing.get_context(sys.argv[2]).Process(target=rank, args=[name])
+        child.start()
+        child.join()
+    for name in ["crash", "exit", "handler"]:
+        run(name)
+    try: raise KeyError("the parent's own, which a fork inherits")
+    except KeyError: run("catch")
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_rank_that_multiprocessing_started_records_its_status_and_its_error(tmp_path, method):
+    (tmp_path / "job.py").write_text(source(CHILDREN))
+    run_python(tmp_path / "job.py", tmp_path, method)
+    expected = {
+        "crash": ("failed", 1, ZERO),
+        "exit": ("failed", 1, "SystemExit: NaN"),
+        "handler": ("failed", 2, ZERO),
+        "catch": ("finished", 0, ""),
+    }
+    endings = {name: read_record(*find_records(tmp_path / name)).ending for name in expected}
+    assert {name: (each.outcome, each.status, each.error) for name, each in endings.items()} == expected

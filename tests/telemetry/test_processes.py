@@ -233,20 +233,3 @@ def test_importing_starts_nothing_and_one_switch_turns_everything_off(tmp_path):
         result = job(code, tmp_path / "record", env=collector.env | {"SHARDSCOPE_TELEMETRY": 0})
     assert told(result) == [False, {}]
     assert not (result.stderr or collector.raw or list(tmp_path.iterdir()))
-
-
-@pytest.mark.parametrize(("divisor", "outcome"), [(0, "failed"), (1, "finished")])
-def test_a_rank_that_is_a_child_of_multiprocessing_records_how_it_ended(tmp_path, divisor, outcome):
-    code = f"""
-        from shardscope_telemetry import record
-        from pathlib import Path
-        def rank():
-            shardscope.observe(record=sys.argv[1])
-            stream()
-            1 / {divisor}
-        child = multiprocessing.get_context("fork").Process(target=rank)
-        child.start()
-        child.join()
-        tell([record.read_record(each).ending.outcome for each in record.find_records(Path(sys.argv[1]))])
-        """
-    assert told(job(code, tmp_path)) == [outcome]

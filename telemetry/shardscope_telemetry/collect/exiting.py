@@ -9,7 +9,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from types import FrameType
+from typing import Any, NamedTuple
 
 from shardscope_telemetry.findings import Ending, ending_of
 
@@ -29,67 +32,91 @@ def make_exits_visible() -> None:
         sys.exit = exit  # type: ignore[assignment]
 
 
+class _Exited(NamedTuple):
+    """Not the error itself, whose traceback would keep the program's objects alive."""
+
+    ending: Ending
+    status: int
+    has_only_status: bool = False
+
+
 class Exit:
+    """Notes the error with which the interpreter, or `multiprocessing` in a child, ends this process.
+
+    Both read the `code` of a `SystemExit`, and `multiprocessing` reads the child's `name` to print any other
+    error. Noting calls of `sys.exit` would miss `raise SystemExit`, and take an exit that was caught for a
+    real one. A trace function would slow all of the program.
+    """
+
     def __init__(self) -> None:
-        self._request: SystemExit | None = None
-        self._requested_at = 0.0
+        self._exited: _Exited | None = None
         self._program: FrameType | None = None  # its outermost frame
         with contextlib.suppress(Exception):  # without the private parts, an exit reads as a success
-            if multiprocessing.parent_process() is None:
-                self._watch_interpreter()
-            else:
-                threading._register_atexit(self._ask_multiprocessing)  # type: ignore[attr-defined]
+            main = sys._current_frames()[threading.main_thread().ident or 0]
+            *_, (self._program, _) = traceback.walk_stack(main)
+            _on_final_read(SystemExit, "code", self._note)
+            _on_final_read(BaseProcess, "name", lambda _: self._note(sys.exception()))
 
     def ending(self, failure: Ending | None) -> Ending:
         """Call from an exit handler. `failure` is that of the latest pass, which the job may have caught."""
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        error, now = sys.exception() or self._request or uncaught, self._requested_at or time.time()
-        if error is None and self._program and not _has_returned(self._program):
-            return Ending("unknown", now)  # by a `sys.exit` that was looked up before `make_exits_visible`
-        status = _status(error)
-        if error is None or status == 0:
-            return Ending("finished", now, status=0)
-        if isinstance(error, SystemExit):
-            error = error.__context__ or error  # a handler that exits was handling the real error
-        ending = ending_of(error, now)
-        says_no_more = isinstance(error, SystemExit) and isinstance(error.code, int)
-        if failure and (says_no_more or failure.error == ending.error):
+        error = sys.exception()
+        if error and error.__traceback__ and _ends_process(error.__traceback__.tb_frame):
+            self._note(error)  # older Pythons run a child's exit handlers before they read anything
+        is_child = multiprocessing.parent_process() is not None
+        if not is_child and not hasattr(sys, "ps1"):
+            self._note(getattr(sys, "last_value", None))
+        if self._exited is None:
+            if not is_child and self._program and not _has_returned(self._program):
+                # By a `sys.exit` that was looked up before `make_exits_visible`.
+                return Ending("unknown", time.time())
+            return Ending("finished", time.time(), status=0)
+        ending, status, has_only_status = self._exited
+        if status and failure and (has_only_status or failure.error == ending.error):
             ending = failure
         return ending._replace(status=status) if ending.outcome == "failed" else ending
 
-    def _watch_interpreter(self) -> None:
-        """Notes the `SystemExit` whose `code` the interpreter reads, which it does only to exit with it.
+    def _note(self, error: BaseException | None) -> None:
+        """The first counts: after its error, a spawned child exits once more with only the status."""
+        if error is not None and self._exited is None:
+            with contextlib.suppress(Exception):  # which would change how the process ends
+                self._exited = _exited_with(error)
 
-        Noting calls of `sys.exit` would miss `raise SystemExit`, and take an exit that was caught for a real
-        one. A trace function would slow all of the program.
-        """
-        main = sys._current_frames()[threading.main_thread().ident or 0]
-        *_, (self._program, _) = traceback.walk_stack(main)
-        (attributes,) = gc.get_referents(vars(SystemExit))
-        slot, frame, clock = attributes["code"], sys._getframe, time.time
 
-        def read(request: SystemExit) -> object:
-            if frame().f_back is None:  # the program has no frame left
-                self._request, self._requested_at = request, clock()
-            return slot.__get__(request)
+def _exited_with(error: BaseException) -> _Exited:
+    if (status := _status(error)) == 0:
+        return _Exited(Ending("finished", time.time(), status=0), status)
+    if isinstance(error, SystemExit):
+        error = error.__context__ or error  # a handler that exits was handling the real error
+    has_only_status = isinstance(error, SystemExit) and isinstance(error.code, int)
+    return _Exited(ending_of(error, time.time()), status, has_only_status)
 
-        attributes["code"] = property(read, slot.__set__, slot.__delete__)
-        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
-    def _ask_multiprocessing(self) -> None:
-        """Newer Pythons drop a child's error before its exit handlers run, and keep only its exit code."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        frame = next((each for each in frames if each.f_code.co_name == "_bootstrap"), None)
-        if frame and (code := frame.f_locals.get("exitcode")):
-            self._request, self._requested_at = SystemExit(code), time.time()
+def _on_final_read(owner: type, name: str, note: Callable[[Any], None]) -> None:
+    """Calls `note` with the instance whose attribute is read by what ends the process."""
+    (attributes,) = gc.get_referents(vars(owner))  # a built-in type refuses `setattr`
+    # Bound now, since a late read may come after the interpreter has emptied this module.
+    original, frame, ends_process = attributes[name], sys._getframe, _ends_process
+
+    def read(instance: object) -> object:
+        if ends_process(frame().f_back):
+            note(instance)
+        return original.__get__(instance)
+
+    attributes[name] = property(read, original.__set__, original.__delete__)
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+
+
+def _ends_process(frame: FrameType | None) -> bool:
+    """The interpreter, which has no frame, or the function that runs a child of `multiprocessing`."""
+    return frame is None or frame.f_code.co_qualname == "BaseProcess._bootstrap"
 
 
 def _has_returned(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
-def _status(error: BaseException | None) -> int:
+def _status(error: BaseException) -> int:
     """As the process's parent will see it."""
     if not isinstance(error, SystemExit):
-        return int(error is not None)
+        return 1
     return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
