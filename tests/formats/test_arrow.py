@@ -46,11 +46,10 @@ def wrapped(leaf):
     """Four values, and the same inside each kind of container."""
     offsets, codes = pa.array([0, 1, 1, 3, 4], "int32"), pa.array([0, 1, 0, 0], "int8")
     other, indices = pa.array(list("wxyz")), pa.array([3, None, 0, 3])
-    return {
+    columns = {
         "plain": leaf,
         "list": pa.ListArray.from_arrays(offsets, leaf),
         "large": pa.LargeListArray.from_arrays(offsets, leaf),
-        "view": pa.ListViewArray.from_arrays([2, 0, 1, 0], [2, 3, 0, 1], leaf),
         "fixed": pa.FixedSizeListArray.from_arrays(leaf, 1),
         "struct": pa.StructArray.from_arrays([leaf], ["a"], mask=pa.array([False, True, False, False])),
         "map": pa.MapArray.from_arrays(offsets, other, leaf),
@@ -61,6 +60,9 @@ def wrapped(leaf):
         "sparse": pa.UnionArray.from_sparse(codes, [leaf, other]),
         "dense": pa.UnionArray.from_dense(codes, pa.array([0, 0, 1, 2], "int32"), [leaf, other]),
     }
+    if hasattr(pa, "ListViewArray"):  # from pyarrow 16
+        columns["view"] = pa.ListViewArray.from_arrays([2, 0, 1, 0], [2, 3, 0, 1], leaf)
+    return columns
 
 
 LEAVES = {
@@ -92,23 +94,34 @@ def test_an_offset_outside_its_buffer_is_damage_even_beside_odd_values(tmp_path)
         read(write(tmp_path / "a.arrow", damaged))
 
 
-@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
-def test_big_endian_data_has_its_values(new, tmp_path):
-    """pyarrow writes only its own order, but writes again a schema that it has read."""
-    message = bytearray(pa.schema([("a", pa.int32())]).serialize())
-    # The schema's table gets a new list of its fields' places, whose first points to a 1: big-endian.
-    root = 8 + struct.unpack_from("<I", message, 8)[0]
-    pointer = (
-        root + struct.unpack_from("<H", message, root - struct.unpack_from("<i", message, root)[0] + 8)[0]
-    )
-    table = pointer + struct.unpack_from("<I", message, pointer)[0]
-    fields = struct.unpack_from("<H", message, table - struct.unpack_from("<i", message, table)[0] + 6)[0]
-    struct.pack_into("<i", message, table, table - len(message))
-    message += struct.pack("<4Hq", 8, 8, len(message) + 8 - table, fields, 1)
-    struct.pack_into("<i", message, 4, len(message) - 8)
-    schema = pa.ipc.read_schema(pa.py_buffer(message))
-    swapped = pa.Table.from_arrays([pa.array([1 << 24, 2 << 24], "int32")], schema=schema)
-    assert read(write(tmp_path / "a.arrow", arrow_bytes(swapped, 4, new))) == [{"a": 1}, {"a": 2}]
+def marked_big_endian(flatbuffer, schema_field):
+    """pyarrow writes only its own order, so the schema gets new fields, whose first points to a 1."""
+    data = bytearray(flatbuffer)
+
+    def place(table, field):
+        return struct.unpack_from(
+            "<H", data, table - struct.unpack_from("<i", data, table)[0] + 4 + 2 * field
+        )[0]
+
+    (root,) = struct.unpack_from("<I", data)
+    pointer = root + place(root, schema_field)
+    schema = pointer + struct.unpack_from("<I", data, pointer)[0]
+    columns = place(schema, 1)
+    struct.pack_into("<i", data, schema, schema - len(data))
+    return data + struct.pack("<4Hq", 8, 8, len(data) + 8 - schema, columns, 1)
+
+
+def test_big_endian_data_has_its_values(tmp_path):
+    swapped = pa.table({"a": pa.array([1 << 24, 2 << 24], "int32")})
+    stream, file = (arrow_bytes(swapped, 4, new) for new in (pa.ipc.new_stream, pa.ipc.new_file))
+    end = 8 + struct.unpack_from("<i", stream, 4)[0]
+    head = marked_big_endian(stream[8:end], 2)
+    stream = stream[:4] + struct.pack("<i", len(head)) + head + stream[end:]
+    start = -10 - struct.unpack_from("<i", file, -10)[0]
+    footer = marked_big_endian(file[start:-10], 1)
+    file = file[:start] + footer + struct.pack("<i", len(footer)) + file[-6:]
+    for name, data in [("stream.arrow", stream), ("file.arrow", file)]:
+        assert read(write(tmp_path / name, data)) == [{"a": 1}, {"a": 2}]
 
 
 def test_fields_of_one_name_are_all_kept(tmp_path):

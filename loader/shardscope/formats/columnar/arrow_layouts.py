@@ -28,7 +28,7 @@ def _as_bytes(array: Any) -> Any:
     if types.is_dictionary(kind):
         return arrow.DictionaryArray.from_arrays(array.indices, _as_bytes(array.dictionary), safe=False)
     if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
-        return array.view(arrow.binary(kind.byte_width))
+        return array.view(arrow.binary(kind.bit_width // 8))
     if types.is_string(kind) or types.is_large_string(kind):
         return array.view(arrow.binary() if types.is_string(kind) else arrow.large_binary())
     if not kind.num_fields:
