@@ -59,7 +59,8 @@ def axis_of(records: Sequence[RankRecord]) -> Axis:
     starts = [each.start for record in records for each in record.troubles]
     for record in records:
         loading = (
-            each.store_bytes or each.cache_bytes or each.samples or each.waited for each in record.points
+            each.store_bytes or each.cache_bytes or each.samples or each.batches or each.waited
+            for each in record.points
         )
         idle = next((at for at, has_begun in enumerate(loading) if has_begun), 0)
         starts.append(record.points[idle - 1].time if idle else record.started)
