@@ -40,7 +40,8 @@ def test_a_state_loses_nothing(name, manifest):
 def test_a_lease_is_planned_as_before_and_its_receipt_audits():
     lease, view = leases.Lease.from_json((GOLDEN / "lease.json").read_text()), leases.view(URL)
     planner = leases.LeasePlanner(duration_seconds=FOREVER)
-    assert lease == planner.lease(view, run="golden", window=1, peer="b", now=0, peers={"a": 5, "b": 12})
+    terms = {"run": "golden", "peer": "b", "now": 0, "peers": {"a": 5, "b": 12}}
+    assert lease == [planner.lease(view, window=window, **terms) for window in (0, 1)][-1]
     leased = loader(lease=lease)
     next(iter(leased))
     (stored,) = leases.load_receipts(GOLDEN / "receipt.json")

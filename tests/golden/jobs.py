@@ -64,7 +64,8 @@ def bucketed(dataset):
 
 def leased(_):
     planner, view = leases.LeasePlanner(duration_seconds=1e11), leases.view("s3://bucket/tar/")
-    lease = planner.lease(view, run="golden", window=1, peer="b", now=0, peers={"a": 5, "b": 25})
+    for window in (0, 1):
+        lease = planner.lease(view, run="golden", window=window, peer="b", now=0, peers={"a": 5, "b": 25})
     return source("tar", lease=lease, shuffle=True, seed=0)
 
 

@@ -44,17 +44,17 @@ budgets = st.dictionaries(st.sampled_from("abcd"), st.integers(1, 60), min_size=
 
 
 @given(st.lists(budgets, min_size=40, max_size=40), st.booleans())
-def test_leases_never_overlap_and_cover_everything_before_repeating(view, windows, same_peers):
-    seen, after, count = [], None, len(view.microshards)
-    for window, peers in enumerate([windows[0]] * 40 if same_peers else windows):
+def test_leases_never_overlap_and_cover_everything_before_repeating(view, windows, is_kept):
+    seen, after, count, kept = [], None, len(view.microshards), LeasePlanner() if is_kept else None
+    for window, peers in enumerate(windows):
         granted = [
-            lease_of(view, window=window, peer=peer, peers=peers, after=after) for peer in sorted(peers)
+            lease_of(view, kept, window=window, peer=peer, peers=peers, after=after) for peer in sorted(peers)
         ]
         assert all(each.samples <= peers[each.peer] or len(each.microshards) == 1 for each in granted)
         numbers = [portion.number for each in granted for portion in each.microshards]
         assert len(set(numbers)) == len(numbers) > 0
         seen += numbers
-        after = None if same_peers else granted[0]
+        after = None if is_kept else granted[0]
         if len(seen) >= 2 * count:
             break
     assert sorted(seen[:count]) == sorted(seen[count:]) == list(range(count))
@@ -189,12 +189,13 @@ def test_a_receipt_spans_a_change_of_batch_size_and_owns_up_to_a_dropped_tail(vi
     assert leases.audit(view, [first.receipt(), receipt]).repeated == ()
 
 
-def test_a_planner_that_has_seen_the_budgets_change_needs_the_lease_before(view):
+def test_a_planner_that_joins_a_run_late_needs_the_lease_before(view):
     planner = LeasePlanner()
     first, second = (lease_of(view, planner, window=window, peers={"a": 20}) for window in (0, 1))
     with pytest.raises(ConfigurationError, match="lease of window 1 as after="):
-        lease_of(view, planner, window=2, peers={"a": 100})
-    third = lease_of(view, planner, window=2, peers={"a": 100}, after=second)
+        lease_of(view, window=2, peers={"a": 100})
+    third = lease_of(view, window=2, peers={"a": 100}, after=second)
+    assert third.microshards == lease_of(view, planner, window=2, peers={"a": 100}).microshards
     numbers = [each.number for lease in (first, second, third) for each in lease.microshards]
     assert sorted(numbers) == list(range(len(view.microshards)))
 
@@ -205,6 +206,12 @@ def test_making_up_for_a_loss_takes_the_run_no_further(view):
     assert lease_of(view, window=2, after=made_up).microshards == lease_of(view, window=1).microshards
     with pytest.raises(ConfigurationError, match="how far the run had got"):
         lease_of(view, window=2, after=lease_of(view, window=1, only=first.microshards))
+    planner = LeasePlanner()
+    alone, _, later = (
+        lease_of(view, planner, window=window, peers={"a": 30}, only=only)
+        for window, only in enumerate([None, first.microshards, None])
+    )
+    assert later.microshards == lease_of(view, window=1, peers={"a": 30}, after=alone).microshards
 
 
 def test_a_cached_lease_outlives_a_new_upload_of_the_same_data(store, tmp_path):

@@ -160,7 +160,7 @@ class LeasePlanner:
         after: Lease | None = None,
         only: Iterable[Portion] | None = None,
     ) -> Lease:
-        """One peer's lease. The same arguments give the same lease on any machine.
+        """One peer's lease. The same calls give the same leases on any machine.
 
         A peer gets at least one microshard, even if that is over its budget. But the window that ends a round
         may have fewer microshards than peers, and some leases are then empty.
@@ -171,11 +171,11 @@ class LeasePlanner:
             window: The window's number, from 0.
             peer: The peer's name.
             now: The time of issue: `time.time()`, or a `datetime` with a time zone.
-            budget: The work units for a peer that knows of no others. Its lease may overlap theirs.
+            budget: The work units for a peer that knows of no others. It walks an order of its own, so its
+                lease may overlap theirs. A new planner takes it to have had this budget from window 0.
             peers: In place of `budget`, every peer's budget in this window, by name. No leases then overlap.
-            after: Any lease of the window before. It is needed once peers or budgets have changed, and a
-                planner that has seen them change refuses to go on without it. A new planner takes earlier
-                windows to have had today's.
+            after: Any lease of the window before, which says how far the run has got. With `peers`, a planner
+                that has not planned that window itself needs it.
             only: Lease from just these portions, such as `receipt.remaining` or `audit.missed`, exactly to
                 the sample. Such a lease takes the run no further through the dataset.
         """
@@ -193,37 +193,34 @@ class LeasePlanner:
                 f"after= must be a lease of window {window - 1} of the same run and view."
             )
 
-        if after and after.window_end is None and pool is None:
-            raise ConfigurationError(
-                "after= is a lease made with only=, which doesn't know how far the run had got. "
-                "Give that one after= too."
-            )
-
         # Without peers=, each peer gets an order of its own, so that leases overlap only by chance.
         order = (view.id, run, None if peers else peer)
-        if pool is None:
-            planned = self._planned.setdefault(order, {})
-            if not after and any(at < window and each != budgets for at, each in list(planned.items())):
-                raise ConfigurationError(
-                    "Earlier windows had other peers or budgets, so this lease would repeat or miss samples. "
-                    f"Pass any lease of window {window - 1} as after=."
-                )
-            planned[window] = budgets
         walk = _Walk(self._costs(manifest, pool), order, self.max_microshards)
-        position = (after.window_end or 0) if after and pool is None else 0
-        for _ in range(0 if after or pool else window):
-            position = walk.window(position, budgets)[1]
-        shares, reached = walk.window(position, budgets)
-        portions = tuple(pool[at] if pool else portion_of(manifest, at) for at in shares[peer].tolist())
-        # A lease made with only= reads missed data again, so the run's place in the order stays as it was.
-        end = reached if pool is None else after.window_end if after else None
+        ends = self._ends.setdefault(order, {-1: 0})
+        end = after.window_end if after else None
+        start = ends.get(window - 1) if end is None else end
+        if pool:  # missed data is read again, so the run's place in the order stays as it was
+            numbers = walk.window(0, budgets)[0][peer].tolist()
+            if start is not None:
+                ends.setdefault(window, start)
+        else:
+            if start is None and (peers or after):
+                raise _unknown_start(window, after)
+            if start is None:
+                known = max(each for each in list(ends) if each < window)
+                start = ends[known]
+                for _ in range(known + 1, window):
+                    start = walk.window(start, budgets)[1]
+            shares, end = walk.window(start, budgets)
+            numbers, ends[window] = shares[peer].tolist(), end
+        portions = tuple(pool[at] if pool else portion_of(manifest, at) for at in numbers)
         return Lease(
             view.id, manifest.id, run, window, peer, issued, issued + self.duration_seconds, portions, end
         )
 
     @functools.cached_property
-    def _planned(self) -> dict[tuple[object, ...], dict[int, dict[str, float]]]:
-        """For each order that was walked, its windows' budgets. They decide no lease, only a refusal."""
+    def _ends(self) -> dict[tuple[object, ...], dict[int, int]]:
+        """For each order that was walked, how far it had got by the end of each window."""
         return {}
 
     def _costs(self, manifest: Manifest, pool: list[Portion] | None) -> NDArray[np.float64]:
@@ -267,6 +264,19 @@ class _Walk:
             shares[peer] = self._order[at : at + count]
             at += count
         return shares, lap * size + at
+
+
+def _unknown_start(window: int, after: Lease | None) -> ConfigurationError:
+    if after:
+        return ConfigurationError(
+            "after= is a lease made with only=, which doesn't know how far the run had got. "
+            "Give that one after= too."
+        )
+    return ConfigurationError(
+        f"This planner has not planned window {window - 1}, so it cannot know which samples the run has had. "
+        f"Pass any lease of window {window - 1} as after=, or first plan the earlier windows with this "
+        "planner, each with the peers that it had."
+    )
 
 
 def _pool(only: Iterable[Portion]) -> list[Portion]:
