@@ -121,7 +121,9 @@ def test_faults_and_expiring_keys_leave_the_weights_as_they_are(
 
 
 def test_a_killed_job_goes_on_with_the_same_weights_or_on_other_ranks(train, calm, digits_url, tmp_path):
-    killed = train(digits_url, tmp_path / "killed", {"KILL_AT": KILL_AT, "PET_MAX_RESTARTS": 1})
+    restarts = {"PET_MAX_RESTARTS": 1, "PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0"}
+    restarts["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = 1
+    killed = train(digits_url, tmp_path / "killed", {"KILL_AT": KILL_AT} | restarts)
     assert killed.weights == calm.weights
     assert killed.keys(1, slice(None)) == calm.keys(0, slice(LAST_SAVED, None))
 
