@@ -81,14 +81,18 @@ def test_removing_a_source_leaves_the_others_where_they_were(blend):
     assert sorted(before + after) == list(range(60))
 
 
-def test_removing_a_source_that_a_stage_holds_loses_nothing_of_the_others(blend, logged, request):
-    def held(weights):
-        return blend(weights, block_bytes=5000, name=f"held {request.node.name}").flat_map(lambda n: [n, n])
+def test_a_source_that_a_stage_holds_leaves_through_weight_0_and_nothing_is_lost_or_repeated(blend):
+    def held(weights, state=None):
+        return loader_of(blend(weights, block_bytes=2000).flat_map(lambda n: [n, n]), 5, state=state)
 
-    before = of("a", flat(take(loader := loader_of(held({"a": 1, "b": 1}), 5), 2)))
-    after = flat(take(loader_of(held({"a": 1}), 5, state=stored(loader)), 24))
-    assert set(before + after) == set(range(60))
-    logged("come again")
+    seen = flat(take(first := held({"a": 1, "b": 1}), 3))
+    with pytest.raises(ConfigurationError, match="with that source at weight 0"):
+        held({"a": 1}, stored(first))
+    seen += flat(take(second := held({"a": 1, "b": 0}, stored(first)), 8))
+    seen += flat(take(held({"a": 1}, stored(second)), 8))
+    counts = Counter(of("a", seen))
+    assert max(counts.values()) == 2
+    assert {counts[n] for n in take(blend({"a": 1}), 25)} == {2}
 
 
 def test_a_source_that_has_changed_under_its_name_is_refused(blend, tmp_path):

@@ -20,7 +20,6 @@ from shardscope.pipeline.stages.calls import Skipped
 from shardscope.pipeline.stages.context import Context
 from shardscope.pipeline.stages.running import Placed, without_gaps
 from shardscope.plan.damage import in_range
-from shardscope_telemetry.emit import events
 
 
 class Span(NamedTuple):
@@ -90,25 +89,18 @@ class SpanNode(OverInput):
 
     def _closed(self, cursor: SpanCursor) -> tuple[Any, list[Span]]:
         """The input's cursor, and the spans that hold the other outputs which are left."""
-        span, name = cursor.open, self.stage.stage.name
-        if not all(self.input.can_replay(each.start) for each in cursor.carried):
+        input, spans, span = cursor.input, [*cursor.carried], cursor.open
+        if span and (span.check is None or (self._keeps_count and self.input.is_counted)):
+            input = self.input.advance(span.start, span.given)
+        elif span:
+            spans.append(span)
+        if not all(self.input.can_replay(each.start) for each in spans):
             raise ConfigurationError(
-                f"The stage {name!r} still holds samples of a source that was removed. Resume once with "
-                "that source at weight 0, and remove it at the next checkpoint."
+                f"The stage {self.stage.stage.name!r} still holds samples of a source that was removed, and "
+                "without it the others' samples would be lost or repeated. Resume with that source at "
+                "weight 0, and remove it at a later checkpoint."
             )
-        if span is None:
-            return cursor.input, [*cursor.carried]
-        if span.check is None or (self._keeps_count and self.input.is_counted):
-            return self.input.advance(span.start, span.given), [*cursor.carried]
-        if self.input.can_replay(span.start):
-            return cursor.input, [*cursor.carried, span]
-        events.note_once(
-            "warning",
-            f"A source was removed, so the samples that the stage {name!r} had drawn from the others, up to "
-            "block_bytes= of them, come again. Resume once with its weight at 0 to repeat none.",
-            dataset=self.stage.dataset,
-        )
-        return span.start, [*cursor.carried]
+        return input, spans
 
     def of_source(self, cursor: SpanCursor) -> Any:
         return self.input.of_source(self._closed(cursor)[0])
