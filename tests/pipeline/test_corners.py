@@ -106,8 +106,8 @@ def test_a_part_of_a_split_cannot_be_leased(folder, by):
 
 @pytest.mark.parametrize(("workers", "partitions"), [(2, None), (0, 2)])
 def test_one_rank_that_pads_ends_its_epoch_under_torchs_loader(folder, workers, partitions):
-    dataset = StreamingDataset(folder, uneven="pad", partitions=partitions).filter(lambda n: n < 40)
-    loader = torch.utils.data.DataLoader(dataset, None, num_workers=workers)
+    dataset = StreamingDataset(folder, uneven="pad", partitions=partitions, batch_size=1)
+    loader = torch.utils.data.DataLoader(dataset.filter(lambda n: n < 40), None, num_workers=workers)
     assert set(seen := take(loader, 100)) == set(range(40)) and len(seen) <= 41
 
 

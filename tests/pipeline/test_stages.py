@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 import shardscope
 from shardscope import ConfigurationError, CorruptDataError, DataLoader, StreamingDataset, TransformError, mix
 from shardscope.testing import tar_bytes
-from tests.pipeline.support import flat, loader_of, write_numbers
+from tests.pipeline.support import flat, loader_of, take, write_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -138,13 +138,23 @@ def test_each_stage_has_its_time_and_items_in_the_metrics(folder):
     assert total("documents_cut") == 3
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_wrapper_is_told_once_what_it_loses(folder, logged, workers):
-    class Wrapper(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            yield from StreamingDataset(folder, name=f"wrapped {workers}")
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
 
-    Wrapper.__name__ = f"Wrapper{workers}"
-    loader = DataLoader(Wrapper(), 8, num_workers=workers)
-    list(loader), list(loader)
-    assert logged(f"Wrapper{workers} iterates over a StreamingDataset") == 1
+    def __iter__(self):
+        yield from self.dataset
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wrapper_is_refused_only_where_it_may_put_ranks_out_of_step(folder, workers):
+    def rows(dataset, wrap=Wrapper):
+        return sum(take(DataLoader(wrap(dataset), 2, num_workers=workers, collate_fn=len), 3))
+
+    def shared(**options):
+        return StreamingDataset(folder, rank=0, world_size=2, **options)
+
+    with pytest.raises(ConfigurationError, match=r"Wrapper iterates over .* unequal steps"):
+        rows(shared())
+    harmless = StreamingDataset(folder), shared(uneven="pad"), shared(uneven="keep"), shared().repeat()
+    assert [*map(rows, harmless), rows([shared()], torch.utils.data.ChainDataset)] == [6] * 5

@@ -43,6 +43,53 @@ def test_each_pass_of_torchs_loader_is_the_next_epoch(folder, workers):
     assert first != second and sorted(first) == sorted(second) == list(range(100))
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_under_torchs_loader_short_loops_move_on_and_one_ranks_look_does_not(
+    tmp_path, workers, persistent, is_wrapped
+):
+    folder = write_numbers(tmp_path, [200, 200])
+
+    def loader(rank):
+        dataset = StreamingDataset(folder, shuffle=True, rank=rank, world_size=2)
+        outer = torch.utils.data.ChainDataset([dataset]) if is_wrapped else dataset
+        options = {"num_workers": workers, "persistent_workers": persistent, "collate_fn": list}
+        return dataset, torch.utils.data.DataLoader(outer, 5, **options)
+
+    (first, looked_at), (second, other) = loader(0), loader(1)
+    look = next(iter(looked_at))
+    loops = [take(each, 2) for each in (looked_at, looked_at, other, other)]
+    assert look == loops[0][0] and len({str(each) for each in loops}) == 4
+    assert sorted(flat(looked_at) + flat(other)) == list(range(400))
+    assert first.epoch == second.epoch == 2
+
+
+def test_a_look_within_a_loop_of_torchs_loader_leaves_the_next_epoch_as_it_was(tmp_path):
+    dataset = StreamingDataset(write_numbers(tmp_path, [40]), shuffle=True)
+    theirs = torch.utils.data.DataLoader(dataset, 5)
+    for _ in zip(range(2), theirs, strict=False):
+        next(iter(theirs))
+    next(iter(theirs))
+    assert dataset.epoch == 1
+
+
+def test_a_look_moves_nothing_though_torchs_worker_reads_all_ahead(tmp_path):
+    dataset = StreamingDataset(write_numbers(tmp_path, [9]), shuffle=True)
+    theirs = torch.utils.data.DataLoader(dataset, 10, num_workers=1, collate_fn=list)
+    assert [next(iter(theirs))] == list(theirs) != list(theirs)
+
+
+def test_partitions_give_torchs_loader_our_batches_or_ask_for_their_size(folder):
+    def theirs(**options):
+        dataset = StreamingDataset(folder, shuffle=True, partitions=4, **options).repeat()
+        return torch.utils.data.DataLoader(dataset, 5, collate_fn=list)
+
+    assert take(theirs(batch_size=5), 30) == take(loader_of(theirs().dataset, 5), 30)
+    assert len(take(theirs().dataset, 7)) == 7
+    with pytest.raises(ConfigurationError, match="pass batch_size= to the dataset"):
+        take(theirs(), 1)
+
+
 def test_each_epoch_of_a_fixed_length_goes_on_where_the_last_stopped(folder):
     loader = loader_of(StreamingDataset(folder, shuffle=True, batches_per_epoch=4), 5)
     assert sorted(flat(flat(loader) for _ in range(5))) == list(range(100))

@@ -1,21 +1,28 @@
 """A dataset's epoch. It is in shared memory, because the workers of another library's loader have copies."""
 
+import contextvars
 import ctypes
 import multiprocessing
+import weakref
 from typing import Any
 
 from shardscope import checks
 from shardscope_telemetry.process import pickling_for_child
 
-_CURRENT, _CHOICES, _NEXT, _FIRST_NOTE = range(4)
+_CURRENT, _CHOICES, _NEXT, _LENT_TO, _LENT_EPOCH, _LENT_CHOICES, _FIRST_NOTE = range(7)
 _MOST_WORKERS = 256  # that keep a note; any more follow those
 _PASSES, _TOKENS = 1 << 16, 1 << 16
+
+# The token of the loader of torch's that is fetching a batch in this thread.
+fetching_for = contextvars.ContextVar[int | None]("fetching_for", default=None)
+_of_this_process: "set[weakref.ref[Epochs]]" = set()
 
 
 class Epochs:
     def __init__(self, epoch: int) -> None:
         self._shared = multiprocessing.RawArray(ctypes.c_int64, _FIRST_NOTE + _MOST_WORKERS)
         self.move_to(epoch)
+        _of_this_process.add(weakref.ref(self, _of_this_process.discard))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has an epoch of its own, and a worker shares its parent's."""
@@ -59,6 +66,16 @@ class Epochs:
         """The next such pass takes the next epoch, unless the user has chosen one since `choices`."""
         if choices == self.choices:
             self._shared[_NEXT] = max(self._shared[_NEXT], epoch + 1)
+
+    def lend(self, token: int, epoch: int, choices: int) -> None:
+        """Leaves it to the trainer's process to use the epoch up, once it has had more than a look."""
+        self._shared[_LENT_TO:_FIRST_NOTE] = [token, epoch, choices]
+
+
+def lent_to(token: int) -> dict[Epochs, list[int]]:
+    """The arguments of `use_up` for each dataset that this token's loader reads, however it is wrapped."""
+    living = filter(None, (reference() for reference in _of_this_process.copy()))
+    return {each: each._shared[_LENT_EPOCH:_FIRST_NOTE] for each in living if each._shared[_LENT_TO] == token}
 
 
 def _sharing(shared: Any) -> Epochs:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, Unpack
 
 from numpy.typing import NDArray
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from shardscope import checks
 from shardscope.errors import ConfigurationError
@@ -32,10 +32,12 @@ from shardscope.sources.finding.discovery import ManifestChoice
 from shardscope.sources.source import DatasetOptions
 from shardscope.storage import urls
 from shardscope.stream.settings import Options
+from shardscope.workers import torch_internals
 from shardscope.writing.leading import WriteResult, target
 from shardscope.writing.series import SHARD_BYTES, Limits
-from shardscope_telemetry.emit import events
 from shardscope_telemetry.process import pickling_for_child
+
+torch_internals.follow_torchs_loaders()
 
 
 class StreamingDataset(IterableDataset[Any]):
@@ -57,7 +59,8 @@ class StreamingDataset(IterableDataset[Any]):
         seed: Chooses that order, and seeds what your functions draw from `random`, NumPy and torch.
         transform: A function of one sample, run in the workers after decoding and before any stage. Its
             exception becomes a `TransformError` that names the sample and shard.
-        batch_size: The loader's batch size. Only loaders other than ours need it, for equal steps.
+        batch_size: The loader's batch size. Only loaders other than ours need it, for equal steps and for
+            `partitions`.
         manifest: The manifest's location, or `False` to ignore it. By default, the one beside the data.
         uneven: What happens when the ranks' shares differ. With "pad", a rank that has run out repeats
             samples until the last has, and `loader.repeats()` marks them. With "drop", the epoch ends when
@@ -84,8 +87,8 @@ class StreamingDataset(IterableDataset[Any]):
         block_bytes: The size of the stored input that `flat_map`, `pack` and `bucket` work on at a time. More
             wastes less on padding, and less resumes sooner.
         partitions: Deal the data this many ways whatever the job's size, so that any number of ranks that
-            divides it gets the same batches. It takes our `DataLoader`, and a rank uses at most
-            `partitions / world_size` workers. By default, each worker of each rank is one partition.
+            divides it gets the same batches. A rank uses at most `partitions / world_size` workers. By
+            default, each worker of each rank is one partition.
         preshuffled: The data is stored in random order, so a shuffle may read it in ranges of 8 MiB, with far
             fewer requests. By default, as the manifest says.
         **options: The format options, such as `format`, `decode` and `columns`, and the store options, such
@@ -449,7 +452,7 @@ class StreamingDataset(IterableDataset[Any]):
         return samples_in_an_epoch(self._core, of_rank=callers.is_torchs_loader_asking())
 
     def __iter__(self) -> Iterator[Any]:
-        self._warn_of_wrapper()
+        self._refuse_wrapper_out_of_step()
         commits.settle(self._core)
         restored, self._restored = self._restored, None
         self._pass = self._new_pass(restored)
@@ -491,8 +494,10 @@ class StreamingDataset(IterableDataset[Any]):
 
     def _new_pass(self, state: Mapping[str, Any] | None) -> SamplePass:
         self._refuse_wrong_use()
-        info = get_worker_info()
-        worker = ForeignWorker(info.id, info.num_workers, info.seed - info.id) if info else ForeignWorker()
+        worker = ForeignWorker()
+        if info := get_worker_info():
+            is_direct = info.dataset is self and runs_as_it_is(self)
+            worker = ForeignWorker(info.id, info.num_workers, info.seed - info.id, is_direct)
         return SamplePass(self._core, worker, state)
 
     def _refuse_wrong_use(self) -> None:
@@ -502,7 +507,12 @@ class StreamingDataset(IterableDataset[Any]):
         if self._core.placement()[1] > 1:
             accelerate.refuse_second_split(self)
 
-    def _warn_of_wrapper(self) -> None:
+    def _refuse_wrapper_out_of_step(self) -> None:
+        """A wrapper that drops or adds samples would leave one rank waiting for the others at the end."""
+        core = self._core
+        has_no_end = core.pipeline.endless and not core.pipeline.batches_per_epoch
+        if core.splitting.uneven or has_no_end or core.placement()[1] == 1:
+            return
         frame = inspect.currentframe()
         caller = frame and frame.f_back and frame.f_back.f_back
         by_caller = caller.f_locals.get("self") if caller else None
@@ -511,15 +521,14 @@ class StreamingDataset(IterableDataset[Any]):
             if isinstance(by_caller, IterableDataset)
             else getattr(get_worker_info(), "dataset", self)
         )
-        if outer is self and runs_as_it_is(self):
-            return
-        if type(outer).__module__.partition(".")[0] not in ("accelerate", "torchdata"):
-            events.note_once(
-                "warning",
-                f"{type(outer).__name__} iterates over a StreamingDataset by itself. That loses exact "
-                "resume and equal steps on all ranks. "
-                "Use the dataset's filter(), map(), flat_map(), pack() or bucket() instead.",
-                dataset=self.name,
+        is_wrapped = isinstance(outer, IterableDataset) and not runs_as_it_is(outer)
+        library = type(outer).__module__.partition(".")[0]
+        if is_wrapped and type(outer) is not ChainDataset and library not in ("accelerate", "torchdata"):
+            raise ConfigurationError(
+                f"{type(outer).__name__} iterates over {self.name!r} by itself, so the ranks may take "
+                "unequal steps and hang. Use the dataset's filter(), map(), flat_map(), pack() or bucket() "
+                'instead. Or pass uneven="pad" to the dataset if the wrapper keeps the number of samples, '
+                'and uneven="keep" if the steps may differ.'
             )
 
 

@@ -1,5 +1,6 @@
-"""All that our workers need of torch's private parts. A test fails when one of them moves."""
+"""All that we need of torch's private parts. A test fails when one of them moves."""
 
+import functools
 import random
 import warnings
 from collections.abc import Callable
@@ -7,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
 from shardscope.decoding.media import deferral
+from shardscope.pipeline import epochs
 from shardscope.workers.handover import empty_tensor
 
 
@@ -49,6 +52,43 @@ def _arrays_or_deferred(batch: list[Any], *, collate_fn_map: Any = None) -> Any:
     if not deferral.can_stack(batch):
         raise RuntimeError("each image in a batch must have the same shape and type")
     return deferral.stacked(batch, is_collated=True)
+
+
+@functools.cache
+def follow_torchs_loaders() -> None:
+    """Tells datasets when a pass of torch's own loader, or torchdata's, has been more than a look.
+
+    Ranks must agree on that, or they would divide different epochs. Workers cannot judge it, since how far
+    they have read ahead is a matter of timing, and torch has no hook in the trainer's process.
+    """
+    plain = dataloader._BaseDataLoaderIter.__next__
+
+    @functools.wraps(plain)
+    def __next__(self: Any) -> Any:
+        if not isinstance(self._dataset, torch.utils.data.IterableDataset):
+            return plain(self)
+        outer = epochs.fetching_for.set(self._base_seed)
+        try:
+            batch = plain(self)
+        except StopIteration:
+            _note_progress(self, has_ended=True)
+            raise
+        finally:
+            epochs.fetching_for.reset(outer)
+        _note_progress(self, has_ended=False)
+        return batch
+
+    dataloader._BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign]
+
+
+def _note_progress(iterator: Any, has_ended: bool) -> None:
+    """What was lent is kept here, since a look within the loop borrows the same datasets."""
+    lent = vars(iterator).setdefault("_shardscope_lent", {})
+    if has_ended or not lent or iterator._num_yielded % 16 == 1:  # a wrapper may begin a dataset late
+        lent |= epochs.lent_to(iterator._base_seed)
+    if has_ended or iterator._num_yielded > 1:
+        for each, arguments in lent.items():
+            each.use_up(*arguments)
 
 
 def pinner() -> Callable[[Any], Any] | None:

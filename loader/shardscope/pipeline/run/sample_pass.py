@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardscope.errors import ConfigurationError
 from shardscope.pipeline.dataset import Dataset
+from shardscope.pipeline.epochs import fetching_for
 from shardscope.pipeline.items import Item, chunk_size
 from shardscope.pipeline.position import states
 from shardscope.pipeline.position.company import must_vote
@@ -22,15 +23,13 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.emit import events
 
 _ONE_WORKER = {"scope": "one worker"}
-# Workers cannot tell what the trainer has taken of what they made. On several ranks a look at the data on
-# one must not move its epoch, so a pass that is left early counts only from this many samples on.
-_LONGEST_LOOK = 4096
 
 
 class ForeignWorker(NamedTuple):
     number: int = 0
     of: int = 1
     token: int | None = None  # the same in all workers of a pass; None in the trainer's own process
+    is_direct: bool = False  # a worker with no wrapper, which could ask for another pass within the loader's
 
 
 def samples_in_an_epoch(dataset: Dataset, of_rank: bool) -> int:
@@ -78,7 +77,10 @@ class SamplePass:
 
     def _samples(self, choices: int) -> Generator[Any, None, None]:
         start, size, given = self._start, self._dataset.splitting.batch_size, 0
-        longest_look = (size or 1) if self._job.ranks == 1 else _LONGEST_LOOK
+        token = fetching_for.get() if self._worker.token is None else self._worker.token
+        if token is not None:  # a loader is reading
+            _refuse_partitions_without_batches(self._dataset, self._job)
+            self._dataset.epochs.lend(token, start.epoch, choices)
         with reading(start.tree, len(self._places) or 1) as context, contextlib.ExitStack() as stack:
             turns = deque[tuple[int, Partition]]()
             for number, place in sorted(self._places.items(), key=lambda each: each[1].batches):
@@ -91,14 +93,15 @@ class SamplePass:
                     continue
                 for at in range(self._beyond, len(items)):
                     self._beyond, given = at + 1, given + 1
-                    if given == longest_look + 1:
+                    if token is None and given == (size or 1) + 1:  # more than a look
                         self._dataset.epochs.use_up(start.epoch, choices)
                     yield items[at][0]
                 self._places[number], self._beyond, self._steps = partition.place, 0, self._steps + 1
                 if items and not size:
                     self._chunk = min(2 * self._chunk, chunk_size(items[-1]))
                 turns.rotate(-1)
-        self._dataset.epochs.use_up(start.epoch, choices)
+        if not self._worker.is_direct:  # or a small share would be read to its end for a mere look
+            self._dataset.epochs.use_up(start.epoch, choices)
 
     def _take(self, partition: Partition, context: Context) -> list[Item] | None:
         tree = self._start.tree
@@ -146,10 +149,14 @@ def _refuse_what_needs_our_loader(start: Position, job: Job, workers: int) -> No
             f"This loader takes its {workers} workers in turn, so they must divide this rank's "
             f"{partitions} partitions. Change num_workers, or use shardscope.DataLoader."
         )
-    if pipeline.partitions and partitions > 1 and not pipeline.gives_batches:
-        events.note_once(
-            "warning",
-            "Only shardscope.DataLoader keeps the batches of partitions= the same everywhere. Another "
-            "loader needs batch_size= on the dataset, and even then joins short last batches.",
-            dataset=pipeline.name,
+
+
+def _refuse_partitions_without_batches(dataset: Dataset, job: Job) -> None:
+    pipeline = dataset.pipeline
+    is_batched = dataset.splitting.batch_size or pipeline.gives_batches
+    if pipeline.partitions and len(job.partitions) > 1 and not is_batched:
+        raise ConfigurationError(
+            f"{pipeline.name!r} has partitions=, and cannot keep its batches the same on any ranks and "
+            "workers unless it knows their size. Use shardscope.DataLoader, or pass batch_size= to the "
+            "dataset too."
         )
