@@ -53,6 +53,18 @@ def test_a_failure_is_retried_and_no_folder_is_passed_over(tmp_path):
     assert (list(dataset), failures) == ([0, 1, 2, 3], [])
 
 
+def test_keys_deep_in_the_options_stay_out_of_errors(tmp_path):
+    class Telling(LocalFileSystem):
+        def cat_file(self, path, **options):
+            raise PermissionError(f"refused {self.storage_options}")
+
+    options = {"aws_secret_access_key": "deep-secret", "headers": {"Authorization": "Bearer deeper"}}
+    (tmp_path / "a").write_bytes(b"text")
+    with pytest.raises(shardscope.ShardscopeError, match="refused") as caught:
+        shardscope.open(tmp_path / "a", filesystem=Telling(client_kwargs=options)).read()
+    assert "deep-secret" not in str(caught.value) and "deeper" not in str(caught.value)
+
+
 def test_a_file_that_is_replaced_during_a_read_is_noticed(tmp_path):
     class Overwritten(LocalFileSystem):
         def cat_file(self, path, **options):

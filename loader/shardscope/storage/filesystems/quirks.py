@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-SECRET_OPTION = re.compile("secret|token|pass|key|credential|connection_string", re.I)
+SECRET_OPTION = re.compile("secret|token|pass|key|credential|connection_string|authorization|cookie", re.I)
 
 # What filesystems call the facts that change when a file does, in lower case.
 _HASHES = ("etag", "generation", "sha", "blob_id", "xet_hash", "crc", "md5")

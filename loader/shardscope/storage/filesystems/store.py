@@ -234,9 +234,16 @@ def _filesystem_for(url: str) -> Any:
     return fsspec.core.url_to_fs(url)[0]
 
 
-def _mounted(filesystem: Any) -> _Mount:
-    for name, value in filesystem.storage_options.items():
-        if isinstance(value, str) and quirks.SECRET_OPTION.search(name):
+def _remember_secrets(options: Mapping[Any, Any]) -> None:
+    """At any depth, since keys also come in `client_kwargs` and `headers`."""
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            _remember_secrets(value)
+        elif isinstance(value, str) and quirks.SECRET_OPTION.search(str(name)):
             remember_secret(value)
+
+
+def _mounted(filesystem: Any) -> _Mount:
+    _remember_secrets(filesystem.storage_options)
     lock = contextlib.nullcontext() if filesystem.async_impl else threading.Lock()
     return _Mount(filesystem, lock)
