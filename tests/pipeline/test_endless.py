@@ -105,6 +105,27 @@ def test_a_source_that_has_changed_under_its_name_is_refused(blend, tmp_path):
         mix(others | {StreamingDataset(tmp_path / "a"): 1}, until="forever")
 
 
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_source_that_has_moved_does_not_start_again_unasked(tmp_path, indexed):
+    def loader(folder, state=None, **options):
+        other = StreamingDataset(tmp_path / "other")
+        blend = mix({StreamingDataset(tmp_path / folder, **options): 1, other: 1}, until="forever")
+        return loader_of(blend, 10, state=state)
+
+    write_numbers(tmp_path / "old", [40], 10, indexed)
+    write_numbers(tmp_path / "alike", [40], 50, indexed)  # in its names and sizes
+    write_numbers(tmp_path / "other", [40], 1000)
+    take(first := loader("old"), 2)
+    state, coming = stored(first), take(first, 2)
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(ConfigurationError, match="pass name='old'" if indexed else "its earlier place"):
+        loader("new", state)
+    if indexed:
+        assert take(loader("new", state, name="old"), 2) == coming
+    assert min(take(loader("new", state, name="new"), 1)[0]) == 10
+    assert min(take(loader("alike", state), 1)[0]) == 50
+
+
 def test_mixes_nest(blend, tmp_path):
     a, b, c = (StreamingDataset(tmp_path / name) for name in SIZES)
     for inner in (blend({"a": 1, "b": 1}, name="inner"), mix({a: 1, b: 1}, name="inner")):

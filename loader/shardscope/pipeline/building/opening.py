@@ -83,7 +83,8 @@ def open_dataset(
     finding = _on_filesystem(finding)
     finding = finding._replace(source=listing.expand(finding.source))
     input = _opened(finding, reading._replace(seed=seed), window, hashes, {})
-    return Dataset(Pipeline(input.source.name, input, **pipeline_settings), splitting)
+    pipeline = Pipeline(input.source.name, input, is_named_by_folder=not finding.name, **pipeline_settings)
+    return Dataset(pipeline, splitting)
 
 
 def _opened(

@@ -5,6 +5,7 @@ keys that a fresh one has.
 """
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -171,12 +172,30 @@ def _with_saved_files(pipeline: Pipeline, sources: Mapping[str, Any]) -> Pipelin
 def _expect_same_data(pipeline: Pipeline, fields: Mapping[str, Any], scope: Mapping[str, Any]) -> None:
     expect_same_identity(fields["identity"], identity_of(pipeline) | dict(scope))
     expect_same_sources(pipeline, fields["digests"], digests_of(pipeline))
+    _refuse_moved_sources(pipeline, fields)
     for path, kinds in holders_of(pipeline).items() if fields["places"] else ():
         expect_same_identity({"stages": fields["holders"].get(path, kinds)}, {"stages": kinds})
     if any(each[2] for each in fields["sources"].values()):
         now = fingerprints_of(pipeline)
         for path, input in pipeline.sources():
             expect_same_content(input.source.name, fields["sources"].get(path, [None] * 3)[2], now[path])
+
+
+def _refuse_moved_sources(pipeline: Pipeline, fields: Mapping[str, Any]) -> None:
+    """A source whose folder has another name would pass for a new one, and be read again from its start."""
+    were, now = fields["digests"], digests_of(pipeline)
+    gone = [name for name in fields["stints"][-1][1] or () if name not in now]
+    new = [part.name for part in pipeline.parts if part.is_named_by_folder and part.name not in were]
+    fingerprints = fingerprints_of(pipeline) if gone and new else {}
+    for old, name in itertools.product(gone, new):
+        # A manifest's id is the same anywhere. Other data is known by its URLs, and has a fingerprint.
+        is_indexed, was = were[old] == now[name], fields["sources"].get(f"/{old}", [None] * 3)[2]
+        if was == fingerprints[f"/{name}"] and (is_indexed or was):
+            going_on = f"pass name={old!r}" if is_indexed else "read it from its earlier place"
+            raise ConfigurationError(
+                f"The source {name!r} has the data that {old!r} had when this state was saved. To go on "
+                f"where that was, {going_on}. To read it from its start, pass name={name!r}."
+            )
 
 
 def _expect_same_pieces(tree: Tree, were: Mapping[str, str]) -> None:

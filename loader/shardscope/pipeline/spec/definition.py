@@ -108,6 +108,7 @@ class Pipeline:
     block_bytes: int = BLOCK_BYTES
     partitions: int | None = None
     sampling: Sampling | None = None  # only of the pipeline that a loader runs
+    is_named_by_folder: bool = False
 
     @functools.cached_property
     def inputs(self) -> tuple[Input, ...]:
