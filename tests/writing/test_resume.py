@@ -163,6 +163,28 @@ def test_shards_made_with_another_value_are_not_kept(tmp_path, monkeypatch, func
     assert [int(each["cls"]) for each in read(tmp_path / "out")] == list(range(100, 140))
 
 
+@pytest.mark.parametrize(("format", "workers"), [("tar", 0), ("parquet", 1), ("tokens", 0)])
+def test_shards_made_with_another_vocabulary_are_kept_only_when_asked(tmp_path, format, workers):
+    def write(first, bad=None, **options):
+        vocabulary = {number: first + number for number in range(50) if number != bad}
+
+        def encode(sample):
+            token = vocabulary[number_of(sample)]
+            return {"cls": token} if format == "tar" else {"input_ids": [token, random.randrange(9)]}
+
+        dataset = StreamingDataset(source, shuffle=True).map(encode)
+        return dataset.write(tmp_path / "out", format, shard_samples=10, num_workers=workers, **options)
+
+    source = write_shards(tmp_path / "in", [50])
+    last = number_of(list(StreamingDataset(source, shuffle=True))[-1])
+    for first, options in ((100, {}), (200, {"resume": True})):
+        with pytest.raises(TransformError):
+            write(100, last, overwrite=True)
+        with pytest.raises(ConfigurationError, match="now give other outputs"):
+            write(200)
+        assert write(first, **options).samples == 50
+
+
 def test_shards_that_are_read_through_links_are_not_overwritten(tmp_path):
     StreamingDataset(write_shards(tmp_path / "in", [4])).write(tmp_path / "out", num_workers=0)
     (tmp_path / "links").mkdir()

@@ -333,8 +333,9 @@ class StreamingDataset(IterableDataset[Any]):
                 and four in a shuffle.
             shard_samples: The most samples in a shard.
             overwrite: Replace a dataset that is there, or the part of another write.
-            resume: By default an interrupted write goes on, unless its functions' code has changed. True goes
-                on even then, and accepts a write that has finished. False starts again.
+            resume: By default an interrupted write goes on, unless its functions' code or their first outputs
+                have changed. True goes on even then, and accepts a write that has finished. False starts
+                again.
             num_workers: Processes on each rank: by default one for each core, as far as memory allows. 0 runs
                 the pipeline in this process, as one that uses a GPU must.
             multiprocessing_context: How to start them, as for `DataLoader`.

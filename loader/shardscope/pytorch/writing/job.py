@@ -80,7 +80,8 @@ def write(dataset: Any, core: Dataset, request: Request) -> WriteResult:
         if isinstance(folder, WriteResult):
             return folder
         runner, tasks = _Runner(dataset, tree, folder, together.team, workers, request), folder.plan.tasks
-        work: Work = Reading(tree, core.epoch, tasks, request.encoder, limits)
+        doubts = request.resume is None and plan.code is not None and together.is_resumed
+        work: Work = Reading(tree, core.epoch, tasks, request.encoder, limits, doubts)
         if request.seed is not None:
             work = _scattered(
                 runner, work, Shuffle(folder, request.encoder, limits.bytes, request.seed), limits

@@ -28,6 +28,8 @@ from shardscope_telemetry.redact import public_url
 class Session:
     """Every rank makes the same calls."""
 
+    is_resumed = False  # whether `begin` has kept the shards of an interrupted write
+
     def __init__(self, client: Client, url: str, rank: int, ranks: int, process_group: Any) -> None:
         self._client, self._url, self._held = client, url, contextlib.ExitStack()
         self._held.callback(client.close_idle)
@@ -51,12 +53,13 @@ class Session:
                 "plan": vars(folder.plan),
                 "claim": urls.base_name(folder.claim),
                 "replaces": folder.replaces,
+                "is_resumed": folder.plan.id != plan.id,
             }
 
         answer = self.team.meet(decide, plan.settings | {"the folder": public_url(self._url)})
         if "result" in answer:
             return WriteResult(**answer["result"])
-        claim = urls.join(self._url, answer["claim"])
+        claim, self.is_resumed = urls.join(self._url, answer["claim"]), answer["is_resumed"]
         return Folder(self._client, self._url, Plan(**answer["plan"]), claim, answer["replaces"])
 
     def finish(self, folder: Folder, format: str, preshuffled: bool) -> WriteResult:

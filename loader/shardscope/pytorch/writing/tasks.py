@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import time
+import zlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
+from shardscope.errors import ConfigurationError
 from shardscope.formats.columnar.base import ColumnarFormat
 from shardscope.pipeline.items import Item, SampleId, is_derived
 from shardscope.pipeline.nodes.tree import Tree
@@ -29,10 +32,12 @@ from shardscope.writing.folder import Folder
 from shardscope.writing.series import Limits, Output, Series
 from shardscope.writing.shuffling import Pile, Shuffle
 from shardscope_telemetry.emit import stages
+from shardscope_telemetry.redact import public_url
 
 _CHUNK_BYTES, _CHUNK_SAMPLES = 1 << 20, 2048
 _CHUNKS_A_SHARD = 16  # at least, since a shard ends before the chunk that does not fit
 _REPORT_SECONDS = 0.2
+_CHECKED_STEPS = 5  # the first of a task, which hold up to 31 outputs
 
 
 class Step(NamedTuple):
@@ -72,6 +77,8 @@ class Writing:
     ) -> Generator[Delivery, None, None]:
         for worker, place in assignment.places.items():
             tasks: Any = place
+            if tasks and isinstance(self.work, Reading) and self.work.doubts_earlier_run:
+                self._expect_same_outputs(self.work, tasks[0], in_hand, assignment)
             for at, task in enumerate(tasks):
                 with reading(tree, 1, in_hand) as context:
                     context.fatal.update(assignment.fatal)
@@ -79,6 +86,24 @@ class Writing:
                         for report, rows in reports:
                             yield Delivery(worker, tasks[at:], report, rows)
             yield Delivery(worker)
+
+    def _expect_same_outputs(
+        self, work: "Reading", task: int, in_hand: InHand | None, assignment: Assignment
+    ) -> None:
+        """A hash of the functions' code does not show a change within an object, such as a tokenizer."""
+        record = self.folder.last_record(self.output.kind, task)
+        if not (record and record.place and (check := record.place[4:])):
+            return
+        with reading(work.tree, 1, in_hand) as context, booked_as("parse", work.tree.pipeline.name):
+            context.fatal.update(assignment.fatal)
+            with contextlib.closing(work.steps(task, None, context)) as steps:
+                again = [step.place[4:] for step in itertools.islice(steps, check[0])]
+        if check not in again:
+            raise ConfigurationError(
+                f"The pipeline's functions now give other outputs than those in {public_url(self.folder.url)}"
+                ", as they do with another tokenizer or model. If the shards are still right, keep them with "
+                "resume=True. Otherwise start again with resume=False."
+            )
 
     def _run(self, task: int, context: Context, name: str) -> Generator[tuple[Report, int], None, None]:
         rows, due = 0, time.monotonic() + _REPORT_SECONDS
@@ -111,14 +136,19 @@ class Reading:
     tasks: int
     encoder: Encoder
     limits: Limits
+    doubts_earlier_run: bool  # whose first outputs each worker then makes again, to compare them
 
     def steps(self, task: int, place: Any, context: Context) -> Steps:
-        """Random draws depend on how many outputs are taken at a time, so that is part of the place."""
+        """Random draws depend on how many outputs are taken at a time, so that is part of the place.
+
+        It ends with a check of the first outputs: in how many steps they came, and their hash.
+        """
         root, layout = self.tree.root, Layout(1, self.tasks, 1, "keep")
         if place is None:
             cursor, given, count = Dealt(root, [root.whole(self.epoch)], layout).place(task).cursor, 0, 1
         else:
-            cursor, (given, count, context.volume) = root.parsed(place[0]), place[1:]
+            cursor, (given, count, context.volume) = root.parsed(place[0]), place[1:4]
+        check = place[4:] if place else [0, 0]
         share, encode = self.total_bytes(self.tree) / self.tasks, self._encoding(task)
         with contextlib.closing(Partition(self.tree, layout, Place(0, cursor), context)) as partition:
             while taken := partition.take(count):
@@ -126,9 +156,11 @@ class Reading:
                     chunk = encode(taken.items, given) if taken.items else None
                 given += len(taken.items)
                 count = _next_count(self.limits, count, chunk, given)
-                yield Step(
-                    chunk, [partition.place.cursor, given, count, partition.volume], partition.volume / share
-                )
+                if check and check[0] < _CHECKED_STEPS:
+                    parts = [] if chunk is None else self.encoder.dumps(chunk)
+                    check = [check[0] + 1, zlib.crc32(b"".join(parts), check[1])]
+                place = [partition.place.cursor, given, count, partition.volume, *check]
+                yield Step(chunk, place, partition.volume / share)
 
     @staticmethod
     def total_bytes(tree: Tree) -> int:
