@@ -163,7 +163,7 @@ def test_shards_made_with_another_value_are_not_kept(tmp_path, monkeypatch, func
     assert [int(each["cls"]) for each in read(tmp_path / "out")] == list(range(100, 140))
 
 
-@pytest.mark.parametrize(("format", "workers"), [("tar", 0), ("parquet", 1), ("tokens", 0)])
+@pytest.mark.parametrize(("format", "workers"), [("tar", 0), ("parquet", 0), ("tokens", 1)])
 def test_shards_made_with_another_vocabulary_are_kept_only_when_asked(tmp_path, format, workers):
     def write(first, bad=None, **options):
         vocabulary = {number: first + number for number in range(50) if number != bad}

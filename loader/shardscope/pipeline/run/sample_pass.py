@@ -29,7 +29,7 @@ class ForeignWorker(NamedTuple):
     number: int = 0
     of: int = 1
     token: int | None = None  # the same in all workers of a pass; None in the trainer's own process
-    is_direct: bool = False  # a worker with no wrapper, which could ask for another pass within the loader's
+    is_direct: bool = False  # in a worker and in no wrapper, so each pass of the loader is one of the dataset
 
 
 def samples_in_an_epoch(dataset: Dataset, of_rank: bool) -> int:
