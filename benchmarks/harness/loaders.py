@@ -199,6 +199,7 @@ def _boto3_and_tarfile():
 
 def _energon():
     importlib.import_module("multistorageclient.providers.s3")
+    import multistorageclient
     from megatron import energon
 
     def build(job, work):
@@ -229,6 +230,8 @@ def _energon():
             batch_size=BATCH_SIZE,
             task_encoder=Encoder(),
         )
+        # Forked workers would all use this process's open connection, and get each other's answers.
+        multistorageclient.resolve_storage_client("msc://store")[0]._storage_provider._s3_client.close()
         return energon.get_loader(dataset)
 
     return build
