@@ -20,7 +20,7 @@ IN_PARTS = {"read_ahead": ReadAhead(range_bytes=16_000)}
 ways = pytest.mark.parametrize("way", ["plain", "compressed", "plain, indexed", "compressed, indexed"])
 
 
-def store(folder, data, way):
+def stored(folder, data, way):
     (folder / "a.tar").write_bytes(gzip.compress(data, 1) if "compressed" in way else data)
     if "indexed" in way:
         shardscope.index(folder, target_bytes=20_000)
@@ -51,7 +51,7 @@ def test_links_give_the_data_that_they_lead_to(tmp_path, way, format):
     expected = {f"d/{n:02}": {"cls": b"0", "jpg": images[n]} for n in range(40)}
     lone = {long: b"long", "e/back": images[7], "e/on": b"z", "e/twice": images[7], "e/far": b"long"}
     expected |= {key: {"jpg": data} for key, data in (lone | {"e/last": b"z"}).items()}
-    store(tmp_path, archive(members, format), way)
+    stored(tmp_path, archive(members, format), way)
     assert fields(StreamingDataset(tmp_path, shuffle=True, **IN_PARTS)) == expected
 
     def loader():
@@ -65,13 +65,13 @@ def test_links_give_the_data_that_they_lead_to(tmp_path, way, format):
 
 def test_a_link_follows_the_latest_member_of_its_name(tmp_path):
     members = [("a.x", b"1"), ("b.x", hard("a.x")), ("a.x", b"2"), ("c.x", hard("a.x"))]
-    dataset = StreamingDataset(store(tmp_path, archive(members), "plain"))
+    dataset = StreamingDataset(stored(tmp_path, archive(members), "plain"))
     assert [each["x"] for each in dataset] == [b"1", b"1", b"2", b"2"]
 
 
 @pytest.mark.parametrize("target", ["/data/a.x", "../a.x", "b.x"])
 def test_a_link_that_leads_nowhere_is_an_error(tmp_path, target):
-    store(tmp_path, archive([("a.x", b"1"), ("b.x", soft(target))]), "plain")
+    stored(tmp_path, archive([("a.x", b"1"), ("b.x", soft(target))]), "plain")
     for read in (shardscope.index, lambda folder: list(StreamingDataset(folder))):
         with pytest.raises(CorruptDataError, match=r"'b\.x' is a link.*--dereference"):
             read(tmp_path)
@@ -82,9 +82,9 @@ def test_a_manifest_that_did_not_count_links_gives_what_it_counted(tmp_path):
     members += [("d.z", hard("d.y")), ("e.x", b"4")]
     # Folders in their place give the bounds and counts that such a manifest has.
     folders = [(n, (tarfile.DIRTYPE, "") if isinstance(d, tuple) else d) for n, d in members]
-    store(tmp_path, archive([(".c" if n == "c" else n, d) for n, d in folders]), "indexed")
+    stored(tmp_path, archive([(".c" if n == "c" else n, d) for n, d in folders]), "indexed")
     [(shard, parts)] = Manifest.loads((tmp_path / MANIFEST_NAME).read_bytes(), "").entries()
-    store(tmp_path, archive(members), "plain")
+    stored(tmp_path, archive(members), "plain")
     entry = dataclasses.replace(shard, version=None), [each._replace(sha256="") for each in parts]
     (tmp_path / MANIFEST_NAME).write_bytes(Manifest("tar", [entry]).dumps())
     expected = {"a": {"x": b"1"}, "d": {"x": b"1", "y": b"3", "z": b"3"}, "e": {"x": b"4"}}
@@ -107,13 +107,15 @@ def test_sparse_members_are_read_with_their_holes(tmp_path, way, options):
     assert len(data) < 100_000
     (folder := tmp_path / "data").mkdir()
     expected = {key: {"bin": data + bytes(1 << 16)} for key, data in files.items()}
-    assert fields(StreamingDataset(store(folder, data, way), **IN_PARTS)) == expected
+    assert fields(StreamingDataset(stored(folder, data, way), **IN_PARTS)) == expected
     assert list(fields(StreamingDataset(folder, max_sample_bytes=100_000, on_error="skip"))) == list("bcd")
 
 
 @ways
 def test_a_member_without_an_extension_is_read_only_if_asked_for(tmp_path, way):
-    store(tmp_path, archive([("README", b"hi"), ("a.x", b"1"), ("b", b"2"), ("b.x", b"3"), ("C", b"4")]), way)
+    stored(
+        tmp_path, archive([("README", b"hi"), ("a.x", b"1"), ("b", b"2"), ("b.x", b"3"), ("C", b"4")]), way
+    )
     with pytest.raises(CorruptDataError, match=r"'b' has no extension.*fields="):
         list(StreamingDataset(tmp_path))
     expected = {"a": {"x": b"1"}, "b": {"": b"2", "x": b"3"}, "C": {"": b"4"}}
@@ -128,7 +130,7 @@ def test_no_half_sample_comes_before_the_error(tmp_path, way, order):
     members += [(f"{folders[1]}{n}.txt", b"a") for n in range(50)]
     if order == "at random":
         random.Random(1).shuffle(members)
-    store(tmp_path, archive(members), way)
+    stored(tmp_path, archive(members), way)
     with pytest.raises(CorruptDataError, match="lie apart"):
         next(iter(StreamingDataset(tmp_path, **IN_PARTS)))
     with pytest.raises(CorruptDataError, match="lie apart"):
@@ -138,20 +140,28 @@ def test_no_half_sample_comes_before_the_error(tmp_path, way, order):
 @ways
 def test_samples_that_really_have_one_field_are_read(tmp_path, way):
     members = [(f"{name}/{n}.{field}", bytes(900)) for name, field in ("aj", "bp") for n in range(40)]
-    assert len(list(StreamingDataset(store(tmp_path, archive(members), way), **IN_PARTS))) == 80
+    assert len(list(StreamingDataset(stored(tmp_path, archive(members), way), **IN_PARTS))) == 80
+
+
+def test_tars_of_one_field_that_no_listing_describes_are_fetched_once(store):
+    data = archive([(f"{n}.jpg", bytes(3000)) for n in range(100)])
+    for name in "abc":
+        store.put(f"s3://bucket/{name}.tar", data)
+    assert len(list(StreamingDataset([f"{store.endpoint}/bucket/{name}.tar" for name in "abc"]))) == 300
+    assert 3 * len(data) <= store.counts().bytes_sent < 3.05 * len(data)
 
 
 def test_a_plain_tar_of_one_field_is_fetched_about_once(tmp_path):
     data = archive([(f"{n}.jpg", bytes(3000)) for n in range(1000)])
     before = shardscope.stats()
-    assert len(list(StreamingDataset(store(tmp_path, data, "plain")))) == 1000
+    assert len(list(StreamingDataset(stored(tmp_path, data, "plain")))) == 1000
     assert len(data) <= (shardscope.stats() - before).bytes_read < 1.05 * len(data)
 
 
 @pytest.mark.parametrize(("size", "count", "limit"), [(900_000, 60, 1_000_000), (100, 60, 1000)])
 def test_the_limit_is_on_a_whole_sample(tmp_path, size, count, limit):
     members = [(f"{key}.f{n}", bytes(size if key == 1 else 1)) for key in range(5) for n in range(count)]
-    store(tmp_path, archive(members), "compressed")
+    stored(tmp_path, archive(members), "compressed")
     with pytest.raises(CorruptDataError, match=f"'1'.*max_sample_bytes={limit}"):
         list(StreamingDataset(tmp_path, max_sample_bytes=limit))
     tracemalloc.start()

@@ -26,6 +26,12 @@ class ShardRereader:
             client.read_ahead, range_bytes=range_bytes, budget_bytes=_RANGES_AHEAD * range_bytes
         )
 
+    def learn(self, file: ObjectInfo) -> None:
+        """For a shard whose size no listing gave. Without it, any look elsewhere would fetch all again."""
+        for name in (file.url, public_url(file.url)):
+            if (known := self._by_url.get(name)) and known.url == file.url:
+                self._by_url[name] = file
+
     def ranged_size(self, url: str) -> int | None:
         file = self._by_url.get(url)
         return file.size if file and file.ranged else None

@@ -83,7 +83,7 @@ class Source:
         self.format = format_of(catalog, locations, options)
         self.client = client if isinstance(self.format, ScannedFormat) else client.accepting("none")
         self.fetcher = Fetcher(self.client, cache)
-        self.format.rereader = ShardRereader(
+        self.rereader = self.format.rereader = ShardRereader(
             self.client, self.files, self._scan_range, self if cache else None
         )
         if cache:

@@ -124,5 +124,6 @@ class ShardReader:
         file = self._source.files[self._shard]
         if file.size is None and file.ranged:
             file = self._source.client.stat(file.url, within)
+            self._source.rereader.learn(file)
         start = 0 if self._position.compressed else self._position.offset
         return file, *self._stream.first_range(file, start, within)
