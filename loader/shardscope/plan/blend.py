@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 from shardscope.plan import stable
 
@@ -19,14 +19,17 @@ class Blend:
     def __init__(self, counts: Mapping[str, int], *seed: object) -> None:
         shares = sorted(each for each in counts.items() if each[1])
         self._root = _halved(shares, seed) if shares else ""
+        self._period = sum(counts.values()) or 1
 
     def source_at(self, position: int) -> str:
-        node = self._root
-        while not isinstance(node, str):
+        node, position = self._root, position % self._period  # small numbers are quicker
+        while type(node) is tuple:
             count, among, phase, left, right = node
-            earlier, leftover = divmod(position * count + phase, among)
-            node, position = (left, earlier) if leftover + count >= among else (right, position - earlier)
-        return node
+            if (scaled := position * count + phase) % among + count >= among:
+                node, position = left, scaled // among
+            else:
+                node, position = right, position - scaled // among
+        return cast(str, node)
 
     def counts(self, start: int, end: int) -> dict[str, int]:
         """How many of these positions belong to each source that has any."""

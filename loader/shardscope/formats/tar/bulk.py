@@ -19,7 +19,7 @@ _SUM_PLACES = 8 ** np.arange(5, -1, -1)
 
 def ordinary_members(
     view: memoryview, base: int, max_bytes: int
-) -> tuple[list[str], Sequence[bytes], list[int]]:
+) -> tuple[list[str], Sequence[bytes], Sequence[int]]:
     """Names, data and end offsets of the members from the start of `view`, which lies at `base`."""
     blocks = np.frombuffer(view[: len(view) & -BLOCK], np.uint8).reshape(-1, BLOCK)
     at = np.flatnonzero(blocks[:, 257:261].view("<u4")[:, 0] == _MAGIC)
@@ -50,7 +50,7 @@ def ordinary_members(
     if len(names) != count:  # there are none, or one has litter after its end
         return [], [], []
     contents = struct.Struct(_layouts().take(sizes[:count]).tobytes()).unpack_from(view)
-    return names, contents, (ends[:count] * BLOCK + base).tolist()
+    return names, contents, (ends[:count] * BLOCK + base).data  # few of which are ever looked at
 
 
 @functools.cache

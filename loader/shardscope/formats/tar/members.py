@@ -49,7 +49,7 @@ def members(
     url: str,
     max_bytes: int,
     whole: bool,
-    in_bulk: Callable[[list[str], Sequence[bytes], list[int]], Iterator[tuple[str, T, int]]],
+    in_bulk: Callable[[list[str], Sequence[bytes], Sequence[int]], Iterator[tuple[str, T, int]]],
     is_wanted: Callable[[str], bool],
 ) -> Iterator[tuple[str, bytes | Unreadable | Link | T | None, int]]:
     """Each file's name, data and end offset. `whole` demands the end-of-archive marker.

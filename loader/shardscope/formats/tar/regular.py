@@ -17,11 +17,11 @@ class RegularSamples(NamedTuple):
     stop: int
     keys: list[str]
     samples: list[dict[str, Any]]
-    ends: list[int]
+    ends: Sequence[int]
 
 
 def regular_samples(
-    names: list[str], contents: Sequence[bytes], ends: list[int], url: str
+    names: list[str], contents: Sequence[bytes], ends: Sequence[int], url: str
 ) -> RegularSamples | None:
     # The first members may belong to an earlier sample, so the second key sets the pattern.
     groups = itertools.groupby((name.partition(".") for name in names), operator.itemgetter(0))

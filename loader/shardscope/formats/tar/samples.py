@@ -182,7 +182,7 @@ class Tar(KeyedFormat, ScannedFormat):
             return run
 
         def in_bulk(
-            names: list[str], contents: Sequence[bytes], ends: list[int]
+            names: list[str], contents: Sequence[bytes], ends: Sequence[int]
         ) -> Iterator[tuple[str, bytes | RegularSamples, int]]:
             found, rest = regular_samples(names, contents, ends, url), 0
             if found and SMALL * len(found.samples[0]) <= limit:
