@@ -93,6 +93,10 @@ class _Samples:
         self._runners = [node.runner(each, context) for each in node.stages]
         self._draws = any(each.stage.draws for each in node.stages)
         self._is_chunked = not all(isinstance(each.stage, Records) for each in node.stages)
+        # Other chunks would end a mix elsewhere, or give stages that draw in turn other random numbers.
+        drawing = sum(each.stage.draws for each in node.stages)
+        self._any_size_will_do = node.input.pieces is not None and not node.input.draws and drawing <= 1
+        self._first_size = 1
         name = node.counted_as
         self._given = None if name is None else context.tally(catalogue.SAMPLES, dataset=name)
 
@@ -107,15 +111,15 @@ class _Samples:
     def take(self, count: int) -> list[Item]:
         """In chunks, so that large samples which a stage makes small do not all wait for it at once.
 
-        Their size is found anew in each call, since the order of random draws depends on it.
+        Where the results depend on their size, each call finds it anew, as the first after a resume must.
         """
         taken, (may_occur, are_kept), must_seed = list[Item](), self._node.gaps, self._draws
-        size, is_sized = (1, False) if self._is_chunked else (count, True)
+        size, is_sized = (self._first_size, False) if self._is_chunked else (count, True)
         while wanted := min(count - len(taken), size):
-            items, weights = self._input.take(wanted), []
+            serial, items, weights = self._input.serial + 1, self._input.take(wanted), []
             has_ended = len(items) < wanted
             if items and must_seed:
-                seeding.seed(self._input.serial, 0)
+                seeding.seed(serial, 0)
                 must_seed = self._node.input.draws
             for runner in self._runners:
                 if not items:
@@ -130,6 +134,8 @@ class _Samples:
                 is_sized = len(weights) == len(self._runners)
                 fit = _CHUNK_BYTES // (max(weights, default=0) + 1) + 1
                 size = fit if is_sized else min(2 * size, fit)
+                if is_sized and self._any_size_will_do:
+                    self._first_size = size
         if self._given:
             self._given.add(len(without_gaps(taken) if may_occur and are_kept else taken))
         return taken
