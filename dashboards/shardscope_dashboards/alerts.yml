@@ -457,6 +457,8 @@ groups:
       "le", "5000000", "le", "5e[+]06"), "le", "10000000", "le", "1e[+]07"), "le", "25000000", "le", "2.5e[+]07"),
       "le", "50000000", "le", "5e[+]07"), "le", "75000000", "le", "7.5e[+]07"), "le", "100000000", "le",
       "1e[+]08"), "le", "250000000", "le", "2.5e[+]08"), "le", "1000000000", "le", "1e[+]09"))
+  - record: run:shardscope_request_seconds:rate2m
+    expr: sum by (run, dataset, phase) (max by (run, rank, dataset, phase) (rate(shardscope_request_seconds_total[2m])))
   - record: run:shardscope_attempts:rate2m
     expr: sum by (run, dataset, operation) (max by (run, rank, dataset, operation) (rate(shardscope_attempts_total[2m])))
   - record: run:shardscope_operations:rate2m
@@ -473,6 +475,8 @@ groups:
     expr: sum by (run, dataset) (max by (run, rank, dataset) (rate(shardscope_samples_total[2m])))
   - record: run:shardscope_batches:rate2m
     expr: sum by (run, dataset) (max by (run, rank, dataset) (rate(shardscope_batches_total[2m])))
+  - record: run:shardscope_batch_bytes:rate2m
+    expr: sum by (run, dataset, kind) (max by (run, rank, dataset, kind) (rate(shardscope_batch_bytes_total[2m])))
   - record: run:shardscope_samples_skipped:rate2m
     expr: sum by (run, dataset, reason) (max by (run, rank, dataset, reason) (rate(shardscope_samples_skipped_total[2m])))
   - record: run:shardscope_samples_repeated:rate2m

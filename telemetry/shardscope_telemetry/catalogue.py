@@ -63,6 +63,12 @@ STREAM_THROUGHPUT = Metric(
     buckets=(1e5, 1e6, 5e6, 1e7, 2.5e7, 5e7, 7.5e7, 1e8, 2.5e8, 1e9),
 )
 _OPERATIONS = ("get", "head", "list", "put", "delete")
+REQUEST_SECONDS = Metric(
+    "shardscope_request_seconds_total",
+    "counter",
+    "Time that requests waited for their answer, and received it. Its rate is the requests in flight.",
+    {"phase": ("first_byte", "body")},
+)
 ATTEMPTS = Metric(
     "shardscope_attempts_total", "counter", "Requests made to the store.", {"operation": _OPERATIONS}
 )
@@ -132,6 +138,12 @@ CREDENTIAL_FAILING = Metric(
 )
 SAMPLES = Metric("shardscope_samples_total", "counter", "Samples that the dataset has yielded.")
 BATCHES = Metric("shardscope_batches_total", "counter", "Batches that the trainer has received.")
+BATCH_BYTES = Metric(
+    "shardscope_batch_bytes_total",
+    "counter",
+    "Bytes of the batches that came from workers: the memory of `arrays` and tensors, and pickled `objects`.",
+    {"kind": ("arrays", "objects")},
+)
 SAMPLES_SKIPPED = Metric(
     "shardscope_samples_skipped_total",
     "counter",
@@ -212,6 +224,7 @@ ACTIVITIES = {
     "body": Activity("storage", "bandwidth", "the transfer from the store"),
     "throttled": Activity("storage", "throttled", "requests that the store throttled"),
     "retry": Activity("storage", "retries", "retries of failed requests"),
+    "backoff": Activity("storage", "retries", "the pauses before retries"),
     "storage": Activity("storage", "bandwidth", "storage"),
     "credentials": Activity("credentials", "credentials", "credentials"),
     "cache_disk": Activity("storage", "cache_disk", "the cache's disk"),
@@ -221,15 +234,18 @@ ACTIVITIES = {
     "parse": Activity("parse", "slow_stage", "parsing"),
     "transform": Activity("transform", "slow_stage", "the transform"),
     "jpeg_decode": Activity("transform", "slow_stage", "decoding JPEGs on the CPU"),
+    "gc": Activity("transform", "slow_stage", "Python's garbage collection in the workers"),
     "collate": Activity("collate", "slow_stage", "collation"),
     "handover": Activity("collate", "slow_stage", "pickling batches to leave their worker"),
     "encode": Activity("collate", "slow_stage", "encoding samples for their shards"),
     "upload": Activity("collate", "slow_stage", "storing shards"),
     "run_queue": Activity("other", "cpu", "waiting for a core"),
-    "receive": Activity("collate", "receiving", "unpickling batches in the trainer's process"),
+    "paused": Activity("other", "cpu", "workers that another program has paused (SIGSTOP)"),
+    "receive": Activity("collate", "receiving", "receiving batches in the trainer's process"),
     "device_decode": Activity("device_decode", "device_decode", "decoding JPEGs on the GPU"),
     "decoder_start": Activity("startup", "startup", "starting the GPU's JPEG decoder"),
     "open": Activity("startup", "startup", "building the dataset"),
+    "sampler": Activity("startup", "startup", "the sampler at the start of each epoch"),
     "startup": Activity("startup", "startup", "worker start-up"),
     # Of another library's loader, only whether it uses the CPU is known.
     "computing": Activity("transform", "slow_stage", "the loader's untimed code"),

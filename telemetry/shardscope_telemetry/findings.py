@@ -2,9 +2,10 @@
 
 import contextlib
 import re
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from shardscope_telemetry import stacks
@@ -19,8 +20,12 @@ Kind = Literal[
     "slow_object",  # seconds lost to it
     "slow_sample",  # seconds that the user's code took over it
     "large_sample",  # bytes
-    "hot_line",  # seconds in which a stack was seen there
+    "hot_line",  # seconds in which a stack was seen there, in the stage that is the detail
     "first_call",  # those of them that were in a worker's first call of that code
+    "step_line",  # seconds in which the training loop was seen there, in a step
+    "between_line",  # and between two passes
+    "busy",  # seconds for which a worker worked on batches, or waited for their data
+    "bad_sample",  # nothing: the detail is its error
     "waiting",  # seconds of the wait under way, whose cause is the detail
     "stuck",  # seconds for which an awaited worker has been at one thing, and still is
     "stall",  # seconds that a hang lasted, or that an overdue batch had been awaited
@@ -31,8 +36,10 @@ Kind = Literal[
     "first_batch",  # seconds of waiting for the first batches of passes
     "circumstance",  # 1 if the fact in its detail is enough to explain waiting on its topic, or else 0
 ]
-_ADDED_UP = ("slow_object", "hot_line", "first_call", "first_batch")
-_OF_A_LINE = ("hot_line", "first_call", "long_step")
+Topic = Literal["storage", "cache", "connections", "credentials", "code", "parsing", "cores", "start"]
+COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
+_OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
+ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
 _LATEST_FIRST = ("stall", "death")
 
 
@@ -55,6 +62,15 @@ class Finding(NamedTuple):
         return self.time >= time or self.kind == "circumstance"
 
 
+def circumstance(dataset: str, topic: Topic, fact: str, change: str = "", explains: bool = False) -> Finding:
+    """Something out of the ordinary, which the verdict tells if the trainer waits on that topic.
+
+    `explains` says that the change is then the only advice.
+    """
+    found = Finding("circumstance", dataset, float(explains), time.time(), topic=topic, change=change)
+    return found._replace(detail=redact(fact))
+
+
 class Findings:
     """Keeps the few greatest of each kind. Not thread-safe."""
 
@@ -65,12 +81,15 @@ class Findings:
         group = self._groups[new.kind, new.dataset]
         key = _key(new)
         if old := group.pop(key, None):  # which keeps the group in the order of last sight
-            value = old.value + new.value if new.kind in _ADDED_UP else max(old.value, new.value)
+            value = old.value + new.value if new.kind in ADDED_UP else max(old.value, new.value)
             new = new._replace(value=value, line=new.line or old.line, detail=new.detail or old.detail)
         elif len(group) >= _CANDIDATES:
             # Those seen lately stay, so that a new one has the time to add up.
             del group[min(list(group)[: _CANDIDATES // 2], key=lambda each: _weight(group[each]))]
         group[key] = new
+
+    def all(self) -> list[Finding]:
+        return [each for group in self._groups.values() for each in group.values()]
 
     def greatest(self, most: int | None = KEPT) -> list[Finding]:
         return [each for group in self._groups.values() for each in ranked(group.values())[:most]]
@@ -78,7 +97,7 @@ class Findings:
 
 def gained(now: Iterable[Finding], earlier: Iterable[Finding]) -> Iterator[Finding]:
     """The findings, with those that add up reduced to what they have gained since `earlier`."""
-    before = {_key(each): each.value for each in earlier if each.kind in _ADDED_UP}
+    before = {_key(each): each.value for each in earlier if each.kind in ADDED_UP}
     for each in now:
         if _key(each) not in before:
             yield each
@@ -90,7 +109,9 @@ def _key(finding: Finding) -> object:
     """The same for two sightings of one thing."""
     if finding.kind == "death":
         return finding
-    subject = finding.line if finding.kind in _OF_A_LINE else (finding.url, finding.sample, finding.change)
+    subject: object = finding.url, finding.sample, finding.topic, finding.change
+    if finding.kind in _OF_A_LINE or finding.kind == "busy":
+        subject = finding.line, finding.worker
     return finding.kind, finding.dataset, subject
 
 
@@ -100,6 +121,14 @@ def _weight(finding: Finding) -> float:
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=_weight, reverse=True)
+
+
+def shares(lines: Sequence[Finding], seconds: float = 0.0) -> str:
+    """The few greatest of these ranked lines, each with its share of `seconds` or else of them all."""
+    seconds = seconds or sum(each.value for each in lines)
+    return "; ".join(
+        f"{each.line} ({each.value / seconds:.0%})" for each in lines[:3] if each.value > seconds / 10
+    )
 
 
 class Ending(NamedTuple):

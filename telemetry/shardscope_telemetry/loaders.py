@@ -1,6 +1,7 @@
 """What a rank knows of its loaders, by the name of their dataset."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardscope_telemetry.process import PerProcess
@@ -23,6 +24,9 @@ class LoaderSettings(NamedTuple):
     reads_all_columns: bool = False  # of Parquet, which can leave some in the store
     stored_samples: int | None = None  # of all its sources, where they are counted
     chosen_sample_bytes: float = 0.0  # their mean as stored, where a sampler or a selection picks them
+    object_bytes: float = 0.0  # the mean of some
+    # The settings for reading that are not the defaults, by argument, as in "Retry(backoff_seconds=8)".
+    changed: Mapping[str, str] = {}
     passes: int = 1  # so far
     writes: bool = False  # the samples go to `dataset.write()`, and to no trainer
 
@@ -32,6 +36,7 @@ class Loaders:
         self.workers: dict[str, int] = {}
         self.setups: dict[str, LoaderSettings] = {}
         self.options: dict[str, dict[str, int | bool]] = {}  # the arguments that torch's loaders share
+        self.builds = Counter[str]()
         self.parts = defaultdict[str, set[str]](set)  # a mix's datasets, or the loaders inside a watched one
 
     def family(self, dataset: str) -> set[str]:

@@ -11,6 +11,7 @@ import psutil
 from shardscope_telemetry import identity
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_TASKS = "/proc/self/task"
 
 _process = functools.lru_cache(maxsize=256)(psutil.Process)  # making one costs more than reading it
 
@@ -51,15 +52,16 @@ def queued_seconds(process: int | str) -> float:
     return _scheduled(f"/proc/{process}/schedstat", 1)
 
 
-def thread_seconds(native_id: int | None) -> float:
-    """The CPU time of a thread of this process, on Linux. It may have ended."""
-    return _scheduled(f"/proc/self/task/{native_id}/schedstat", 0)
+def is_paused(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        return _process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def seconds_by_thread() -> dict[int, float]:
-    """Of all threads of this process, by their native ids."""
+    """The CPU time of each thread of this process, by its native id. Only Linux tells it."""
     with contextlib.suppress(OSError):
-        return {int(id): thread_seconds(int(id)) for id in os.listdir("/proc/self/task")}
+        return {int(id): _scheduled(f"{_TASKS}/{id}/schedstat", 0) for id in os.listdir(_TASKS)}
     return {}
 
 

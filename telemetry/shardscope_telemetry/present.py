@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry.breakdown import NOTICEABLE_SHARE, Breakdown, breakdown_of
+from shardscope_telemetry.catalogue import BATCHES
+from shardscope_telemetry.findings import ADDED_UP, Finding, Findings, gained
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.steps import JobLoss
 
 RECENT_SECONDS = 60.0
 _MARK_SECONDS = 2.0
 _MOST_PERIODS, _FRESH_PERIODS = 80, 30  # the latest are never merged
 _CALM_SECONDS = 5.0  # without a loss, before a spell can be called over
+_SLOWER, _SLOW_PERIODS, _LEAST_STEPS, _LEAST_STEP_SECONDS = 1.3, 2, 10, 0.005
 
 
 class Spell(NamedTuple):
@@ -33,18 +37,31 @@ class Spell(NamedTuple):
     seconds: float = 0.0
 
 
+class Slowdown(NamedTuple):
+    since: float
+    before: float  # the seconds of a step
+    after: float
+
+
 class Present(NamedTuple):
     ledger: Ledger  # what was added in the last minute
     job: JobLoss | None  # what the job lost in it
     spells: Sequence[Spell]  # for each cause, the one under way or else the worst
     onset: Ledger | None = None  # what was added since its largest cause set in, if that was within it
+    # Of the findings that add up, what they have gained since that or the slowdown began, or else in it.
+    findings: Sequence[Finding] = ()
+    slowdown: Slowdown | None = None  # of the steps themselves
 
     def of_dataset(self, dataset: str | None, totals: Ledger) -> "Present":
         """Spells are the rank's, so one that cost more than this dataset has lost is another's."""
         lost = breakdown_of(totals.of_dataset(dataset)).causes
         spells = [each for each in self.spells if each.lost <= 1.25 * lost.get(each.cause, 0.0)]
         onset = self.onset and self.onset.of_dataset(dataset)
-        return Present(self.ledger.of_dataset(dataset), self.job, spells, onset)
+        names = None if dataset is None else loaders.get().family(dataset)
+        findings = [each for each in self.findings if names is None or each.dataset in names]
+        return self._replace(
+            ledger=self.ledger.of_dataset(dataset), spells=spells, onset=onset, findings=findings
+        )
 
 
 class _Mark(NamedTuple):
@@ -52,6 +69,8 @@ class _Mark(NamedTuple):
     totals: Ledger
     job: JobLoss | None
     lost: Breakdown
+    batches: float = 0
+    findings: Sequence[Finding] = ()
 
 
 class _Period(NamedTuple):
@@ -71,10 +90,12 @@ class Past:
         self._marks = deque([_Mark(started, Ledger(), None, Breakdown())])
         self._periods: list[_Period] = []
 
-    def add(self, time: float, totals: Ledger, job: JobLoss | None = None) -> None:
+    def add(
+        self, time: float, totals: Ledger, job: JobLoss | None = None, findings: Sequence[Finding] = ()
+    ) -> None:
         if time - self._marks[-1].time < _MARK_SECONDS:
             return
-        mark = _Mark(time, totals, job, breakdown_of(totals, in_detail=False))
+        mark = _mark(time, totals, job, findings)
         self._periods += _between(self._marks[-1], mark)
         self._marks.append(mark)
         while self._marks[1].time <= time - RECENT_SECONDS:
@@ -83,8 +104,10 @@ class Past:
             at = min(range(len(periods) - _FRESH_PERIODS), key=lambda at: _difference(*periods[at : at + 2]))
             periods[at : at + 2] = [_merged(*periods[at : at + 2])]
 
-    def present(self, time: float, totals: Ledger, job: JobLoss | None = None) -> Present:
-        then, now = self._marks[0], _Mark(time, totals, job, breakdown_of(totals, in_detail=False))
+    def present(
+        self, time: float, totals: Ledger, job: JobLoss | None = None, findings: Sequence[Finding] = ()
+    ) -> Present:
+        then, now = self._marks[0], _mark(time, totals, job, findings)
         ledger, periods = totals - then.totals, self._periods + _between(self._marks[-1], now)
         recent = breakdown_of(ledger, in_detail=False)
         found = (
@@ -94,11 +117,47 @@ class Past:
         since = next((each.since for each in spells if each.cause == recent.cause and not each.until), 0.0)
         # Its first period began before it did.
         marks = (each for each in self._marks if then.time < since < each.time <= time - _MARK_SECONDS)
-        onset = next((totals - each.totals for each in marks), None)
-        return Present(ledger, job.since(then.job) if job and then.job else job, spells, onset)
+        onset, (slowed, slowdown) = next(marks, None), _slowdown(list(self._marks))
+        changed = (onset if recent.share >= NOTICEABLE_SHARE else slowed) or then
+        job = job.since(then.job) if job and then.job else job
+        return Present(
+            ledger, job, spells, onset and totals - onset.totals, _gained(findings, changed), slowdown
+        )
+
+    def gained(self, findings: Sequence[Finding]) -> list[Finding]:
+        """In the last minute."""
+        return _gained(findings, self._marks[0])
 
     def last_minute(self, totals: Ledger) -> Ledger:
         return totals - self._marks[0].totals
+
+
+def _mark(time: float, totals: Ledger, job: JobLoss | None, findings: Sequence[Finding]) -> _Mark:
+    return _Mark(time, totals, job, breakdown_of(totals, in_detail=False), totals.total(BATCHES), findings)
+
+
+def _gained(findings: Sequence[Finding], since: _Mark) -> list[Finding]:
+    greatest = Findings()
+    for each in gained((each for each in findings if each.kind in ADDED_UP), since.findings):
+        greatest.add(each)
+    return greatest.greatest()
+
+
+def _slowdown(marks: Sequence[_Mark]) -> tuple[_Mark | None, Slowdown | None]:
+    """The earliest mark since which the steps have always been well slower than they were before it."""
+
+    def step(earlier: _Mark, later: _Mark) -> float:
+        seconds = later.lost.seconds - later.lost.lost - (earlier.lost.seconds - earlier.lost.lost)
+        return seconds / (later.batches - earlier.batches)
+
+    marks = [later for earlier, later in itertools.pairwise(marks) if later.batches > earlier.batches]
+    steps = list(itertools.starmap(step, itertools.pairwise(marks)))
+    for at, mark in enumerate(marks[:-_SLOW_PERIODS]):
+        before = (mark.lost.seconds - mark.lost.lost) / mark.batches
+        is_known = min(mark.batches, marks[-1].batches - mark.batches) >= _LEAST_STEPS
+        if is_known and min(steps[at:]) > max(_SLOWER * before, _LEAST_STEP_SECONDS):
+            return mark, Slowdown(mark.time, before, step(mark, marks[-1]))
+    return None, None
 
 
 def _between(earlier: _Mark, later: _Mark) -> list[_Period]:

@@ -26,8 +26,8 @@ from shardscope_telemetry.catalogue import EPOCH, METRICS
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
-from shardscope_telemetry.present import Present, Spell
-from shardscope_telemetry.steps import JobLoss, Laggard, Steps
+from shardscope_telemetry.present import Present, Slowdown, Spell
+from shardscope_telemetry.steps import JobLoss, Steps
 from shardscope_telemetry.troubles import Trouble, Troubles
 from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.messages import Attributes
@@ -349,10 +349,12 @@ def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
 
 
 def _present(fields: Mapping[str, Any]) -> Present:
-    job = fields["job"] and JobLoss(*fields["job"])
-    job = job and job._replace(laggards=[Laggard(*each) for each in job.laggards])
+    job = fields["job"] and JobLoss.from_json(fields["job"])
     onset = _ledger(fields["onset"]) if fields.get("onset") else None
-    return Present(_ledger(fields["series"]), job, [built(Spell, each) for each in fields["spells"]], onset)
+    spells = [built(Spell, each) for each in fields["spells"]]
+    findings = [built(Finding, each) for each in fields.get("findings", ())]
+    slowdown = Slowdown(*fields["slowdown"]) if fields.get("slowdown") else None
+    return Present(_ledger(fields["series"]), job, spells, onset, findings, slowdown)
 
 
 def _ledger(series: list[dict[str, Any]]) -> Ledger:

@@ -1,5 +1,6 @@
 """Python stacks as one line of text, and the user's own line in them."""
 
+import functools
 import itertools
 import re
 import sysconfig
@@ -14,6 +15,11 @@ _PACKAGE = re.compile(r"/(loader|telemetry|site-packages|dist-packages)/shardsco
 _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+_COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/autograd/graph.py")
+_WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
+_LIBRARY = re.compile(
+    rf"(?:.*/(?:site-packages|dist-packages|loader|telemetry)/|^{re.escape(_STANDARD[0])}/)(\w+)"
+)
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 
 
@@ -30,15 +36,28 @@ def frames_in_dump(dump: str) -> list[Frame]:
 
 
 def users_line(frames: Sequence[Frame]) -> str:
-    """The innermost line of what our code has called: the user's own, or failing that a library's."""
-    called = []
-    for frame in frames:
-        if not _is_ours(frame[0]):
-            called.append(frame)
-        elif frame[0].endswith(_CALLERS) or any(not _is_library(file) for file, _, _ in called):
+    """The user's innermost line, and what it calls. Failing that, a library's that our code has called."""
+    called = None
+    for at, frame in enumerate(frames):
+        if not (_is_ours(frame[0]) or _is_library(frame[0])):
+            return as_text([frame]) + _callee(frames[:at])
+        if _is_ours(frame[0]) and frame[0].endswith(_CALLERS):
             break  # beyond this lies the script that started the loader
-    own = [frame for frame in called if not _is_library(frame[0])]
-    return as_text((own or called or list(frames))[:1])
+        called = called or (None if _is_ours(frame[0]) else frame)
+    return as_text([called] if called else frames[:1])
+
+
+def _callee(frames: Sequence[Frame]) -> str:
+    """The outermost function that is no mere wrapper, and its package."""
+    for file, _, function in reversed(frames):
+        if not _WRAPPER.match(function) and (package := _LIBRARY.search(file)):
+            return f", calling {package[1]}'s {function}"
+    return ""
+
+
+def may_await_ranks(frames: Sequence[Frame]) -> bool:
+    """Whether it is in a collective, or in a backward pass, where DDP makes its own."""
+    return any(file.endswith(_COLLECTIVES) for file, _, _ in frames)
 
 
 def raising_line(printed: str) -> str:
@@ -66,9 +85,11 @@ def as_text(frames: Sequence[Frame]) -> str:
     return " < ".join(f"{file}:{line} in {function}" for file, line, function in frames[:_MAX_FRAMES])
 
 
+@functools.cache
 def _is_ours(file: str) -> bool:
     return _PACKAGE.search(file) is not None
 
 
+@functools.cache
 def _is_library(file: str) -> bool:
     return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file

@@ -5,9 +5,12 @@ steps that is the same on every rank. Long losses then add up exactly, and short
 """
 
 import itertools
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from shardscope_telemetry.vitals import Readings, topic_of, worse
 
 MAX_STEPS = 4096  # for each loader
 
@@ -98,6 +101,7 @@ def by_loader(ranks: Mapping[int, Sequence[Steps]]) -> list[dict[int, Steps]]:
 
 
 _MOST_LAGGARDS = 8
+_STRAGGLING_SHARE = 0.2
 
 
 class Laggard(NamedTuple):
@@ -107,6 +111,16 @@ class Laggard(NamedTuple):
     stage: str
     seconds: float  # that the job lost to it
     page: str = ""  # the address of its live page, without the token
+    unlike: str = ""  # the worst one's vital signs that are far worse than the other ranks'
+
+
+class Straggler(NamedTuple):
+    """A rank whose own steps take longer, so that the others wait for it in their collectives."""
+
+    rank: int
+    host: str
+    share: float  # of the others' steps
+    lines: str  # that its steps are at
 
 
 class JobLoss(NamedTuple):
@@ -116,6 +130,13 @@ class JobLoss(NamedTuple):
     ranks: int
     # While it stands still: the rank that holds it up (None if all are alike), its host, the cause, seconds.
     halt: tuple[int | None, str, str, float] | None = None
+    straggler: Straggler | None = None
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "JobLoss":
+        job = cls(*fields)
+        straggler = job.straggler and Straggler(*job.straggler)
+        return job._replace(laggards=[Laggard(*each) for each in job.laggards], straggler=straggler)
 
     @property
     def lost(self) -> float:
@@ -132,7 +153,7 @@ class JobLoss(NamedTuple):
             cause: max(lost - earlier.causes.get(cause, 0.0), 0.0) for cause, lost in self.causes.items()
         }
         laggards.sort(key=lambda each: -each.seconds)
-        return JobLoss(self.seconds - earlier.seconds, causes, laggards, self.ranks, self.halt)
+        return self._replace(seconds=self.seconds - earlier.seconds, causes=causes, laggards=laggards)
 
     @property
     def share(self) -> float:
@@ -148,6 +169,27 @@ class Member(NamedTuple):
     loaders: Sequence[Steps]
     page: str = ""
     halt: tuple[float, str, str] | None = None  # a long wait or step under way: seconds, cause, line of code
+    vitals: Readings = {}  # noqa: RUF012 - never changed
+    loop: tuple[float, str] | None = None  # the share of its steps in collectives, and their other lines
+
+
+def _straggler(members: Mapping[int, Member]) -> Straggler | None:
+    loops = sorted((*each.loop, rank) for rank, each in members.items() if each.loop)
+    if len(loops) < max(len(members), 2):
+        return None
+    (own, lines, rank), *others = loops
+    more = statistics.median(each[0] for each in others) - own
+    return Straggler(rank, members[rank].host, more, lines) if more >= _STRAGGLING_SHARE else None
+
+
+def _unlike(laggard: Laggard, members: Mapping[int, Member]) -> str:
+    own, others = (
+        members[laggard.rank].vitals,
+        [e.vitals for rank, e in members.items() if rank != laggard.rank],
+    )
+    known = {name: [each[name] for each in others if name in each] for name in own}
+    usual = {name: statistics.median(values) for name, values in known.items() if values}
+    return worse(own, usual, topic_of(laggard.cause), "others:")
 
 
 def _halt(members: Mapping[int, Member]) -> tuple[int | None, str, str, float] | None:
@@ -193,4 +235,6 @@ def job_loss(
     ]
     seconds = max((each.seconds for each in members.values()), default=0.0)
     laggards.sort(key=lambda each: -each.seconds)
-    return JobLoss(seconds, dict(causes), laggards[:_MOST_LAGGARDS], len(members), _halt(members))
+    laggards[:1] = (each._replace(unlike=_unlike(each, members)) for each in laggards[:1])
+    worst = laggards[:_MOST_LAGGARDS]
+    return JobLoss(seconds, dict(causes), worst, len(members), _halt(members), _straggler(members))

@@ -1,12 +1,16 @@
 """A ledger's totals under names that people read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry import vitals
+from shardscope_telemetry.findings import COLLECTIVE, KEPT, Finding, ranked, shares
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.steps import Member, Steps
+
+_LEAST_SAMPLED = 4.0  # seconds of steps, for their shares to be more than chance
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,15 @@ def by_label(ledger: Ledger, metric: metrics.Metric, label: str) -> dict[str, fl
 def member_of(host: str, ledger: Ledger, steps: Sequence[Steps]) -> Member:
     stage = next(iter(by_label(ledger, metrics.WAIT_CAUSES, "stage")), "other")
     return Member(host, stage, ledger.total(metrics.TRAINER_WAIT) + ledger.total(metrics.TRAINER_STEP), steps)
+
+
+def with_traits(member: Member, ledger: Ledger, findings: Iterable[Finding]) -> Member:
+    """With what it is compared to the other ranks by."""
+    lines = ranked(each for each in findings if each.kind == "step_line")[:KEPT]
+    own = [each for each in lines if each.detail != COLLECTIVE]
+    seen = sum(each.value for each in lines)
+    loop = (1 - sum(each.value for each in own) / seen, shares(own, seen)) if seen >= _LEAST_SAMPLED else None
+    return member._replace(vitals=vitals.readings_of(ledger), loop=loop)
 
 
 @dataclass

@@ -1,9 +1,15 @@
 """The verdict tells what is out of the ordinary about a job, where that bears on its cause."""
 
 import functools
+import gc
 import http.server
 import io
 import os
+import re
+import signal
+import subprocess
+import threading
+import time
 import tracemalloc
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +26,7 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.verdict import judge
 from shardscope_telemetry.ledger import Ledger
 from tests.pipeline.support import write_numbers
+from tests.telemetry.jobs import job, told
 from tests.telemetry.test_diagnosis import PREFIX, delayed, put_shards
 
 SMALL_RANGES = ReadAhead(range_bytes=1 << 20)
@@ -121,4 +128,114 @@ def test_steps_that_are_long_again_and_again_are_told():
     for step in range(100):
         ledger.add(catalogue.BATCHES, 1, {"dataset": "train"})
         ledger.add(catalogue.TRAINER_STEP, 0.04 if step % 25 else 1.2, {"dataset": "train"})
-    assert "4 steps took over 0.5 s, where most take under 0.05 s. That is at least 46%" in str(judge(ledger))
+    assert (
+        "4 steps took over 0.25 s, where most take under 0.05 s. That is at least 46%"
+        in judge(ledger).verdict
+    )
+
+
+def test_ranges_that_were_made_tiny_are_named_and_packing_is_not_advised(store, name):
+    store.put(f"{PREFIX}a.jsonl", b'"%b"\n' % (b"x" * 1000) * 40)
+    store.set_faults(Faults(latency=0.15))
+    dataset = StreamingDataset(PREFIX, name=name, read_ahead=ReadAhead(range_bytes=4096, connections=1))
+    found = verdict_on(dataset, name)
+    assert "Each request asks for only 4.1 kB" in found.verdict and "pack" not in str(found), str(found)
+
+
+def test_a_long_pause_after_one_failure_is_no_outage(store, name):
+    put_shards(store, 1)
+    dataset = StreamingDataset(PREFIX, name=name, retry=shardscope.Retry(backoff_seconds=4))
+    store.script(store.urls()[0], "reset")
+    found = verdict_on(dataset, name)
+    assert found.cause == "retries" and "Retry(backoff_seconds=4)" in found.verdict, str(found)
+
+
+@pytest.mark.parametrize(("limit", "fact"), [(None, "no longer found in it"), ("12KiB", "The cache is full")])
+def test_a_cache_that_is_emptied_is_told_from_one_that_is_full(store, name, tmp_path, limit, fact):
+    for number in range(6):
+        store.put(f"{PREFIX}{number}.jsonl", b'"%b"\n' % (b"x" * 5000))
+    dataset = StreamingDataset(PREFIX, name=name, cache_dir=tmp_path, cache_bytes=limit)
+    list(dataset)
+    for entry in tmp_path.glob("*/*") if limit is None else ():
+        entry.unlink()
+    store.set_faults(Faults(latency=1.1))
+    time.sleep(1.1)
+    text = str(verdict_on(dataset, name))
+    assert fact in text and ("no longer found" in text) != ("is full" in text), text
+
+
+def test_the_time_of_a_sampler_counts_as_waiting(tmp_path, name):
+    class Slow(list):
+        def __iter__(self):
+            return delayed(1.5, super().__iter__())
+
+    dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name)
+    found = verdict_on(dataset, name, sampler=Slow(range(16)))
+    assert found.verdict.startswith("Waiting on the sampler") and found.wait_seconds >= 1.5, str(found)
+
+
+def test_a_line_is_told_with_the_library_that_it_calls(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [8]), name=name)
+    found = verdict_on(dataset.map(lambda sample: threading.Event().wait(0.15)), name)
+    assert "in <lambda>, calling threading's wait" in str(found)
+
+
+def test_the_loops_own_time_is_told_by_line_in_steps_and_between_passes(tmp_path, name):
+    loader = DataLoader(StreamingDataset(write_numbers(tmp_path, [8]), name=name), 4, collate_fn=len)
+
+    def step():
+        time.sleep(0.6)
+
+    def save():
+        time.sleep(1.5)
+
+    began = shardscope.diagnose(name)
+    for _ in range(2):
+        for _ in loader:
+            step()
+        save()
+    text = str(shardscope.diagnose(name, since=began))
+    assert re.search(r"between passes, at \S+ in save", text) and re.search(r"went to \S+ in step", text), (
+        text
+    )
+
+
+def test_a_signal_that_comes_during_a_garbage_collection_is_not_lost():
+    code = """
+        import gc
+        shardscope.observe()
+        heap = [[] for _ in range(1_000_000)]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.003)
+            gc.collect()
+            time.sleep(5)
+        except KeyboardInterrupt:
+            tell(len(gc.callbacks))
+        """
+    assert told(job(code)) == 1
+
+
+def collecting(heap, sample):
+    heap += ([] for _ in range(0 if heap else 1_000_000))
+    return gc.collect()
+
+
+def test_a_workers_garbage_collection_is_timed_apart_from_its_stage(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [24]), name=name).map(
+        functools.partial(collecting, [])
+    )
+    parts = verdict_on(dataset, name, num_workers=1).whole.parts
+    assert sum(seconds for part, seconds in parts.items() if part.activity == "gc") > 0.05, parts
+
+
+def pausing(sample):
+    resumer = subprocess.Popen(["sh", "-c", f"sleep 2; kill -CONT {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return resumer.wait()
+
+
+def test_a_worker_that_is_paused_is_not_taken_for_slow_code(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [1]), name=name).map(pausing)
+    parts = verdict_on(dataset, name, num_workers=1).whole.parts
+    assert sum(seconds for part, seconds in parts.items() if part.activity == "paused") > 1, parts

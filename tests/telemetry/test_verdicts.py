@@ -24,22 +24,23 @@ class Job:
 
     def __init__(self, **setup):
         self.now, self.ledger, self.past = 0.0, Ledger(), Past(0.0)
+        self.findings = []  # as the marks of its past have them
         self.setup = LoaderSettings(
             **{"workers": 2, "budget_bytes": 224 << 20, "range_bytes": 8 << 20} | setup
         )
 
-    def run(self, seconds, share=0.001, part=AUGMENT):
+    def run(self, seconds, share=0.001, part=AUGMENT, step=1):
         """Long stretches pass in long ticks, but for their last two minutes."""
         end = self.now + seconds
         while (left := end - self.now) > 0:
             tick = max((left - 120) / 8, min(left, 2))
             self.add(catalogue.TRAINER_STEP, tick * (1 - share))
-            self.add(catalogue.BATCHES, tick)
+            self.add(catalogue.BATCHES, tick / step)
             self.add(catalogue.WORK_SECONDS, tick * (self.setup.workers if share > 0.02 else 1), **part)
             for metric in (catalogue.TRAINER_WAIT, catalogue.TRAINER_LOST, catalogue.LOST_PARTS):
                 self.add(metric, tick * share, **part)
             self.now += tick
-            self.past.add(self.now, self.ledger.copy())
+            self.past.add(self.now, self.ledger.copy(), None, self.findings)
         return self
 
     def add(self, metric, value, **labels):
@@ -47,7 +48,7 @@ class Job:
         return self
 
     def verdict(self, is_running=True, findings=()):
-        present = self.past.present(self.now, self.ledger)
+        present = self.past.present(self.now, self.ledger, None, findings)
         facts = Facts(findings, {"train": self.setup}, time=self.now, present=present, is_running=is_running)
         return judge(self.ledger, facts)
 
@@ -191,13 +192,6 @@ def test_a_short_job_that_turned_bad_says_since_when_and_forecasts_nothing_worse
     assert re.search(r"48% of the time. It began at 00:00:08.*is now 80%", found.verdict)
     assert all(int(each) < 48 for each in re.findall(r"leave about (\d+)%", str(found)))
     assert "points off the present 80%" in found.advice[-1]
-
-
-@pytest.mark.parametrize(("kept", "passes", "is_named"), [(4e6, 3, True), (1e8, 3, False), (4e6, 1, False)])
-def test_a_cache_that_cannot_keep_an_epoch_is_named_first(kept, passes, is_named):
-    job = Job(cached=True, passes=passes).run(100, 0.5, LATENCY | {"activity": "body"})
-    job.add(catalogue.READ_BYTES, 1e8, source="store").add(catalogue.CACHE_BYTES, kept)
-    assert ("cache_bytes=" in job.verdict().advice[0]) == is_named
 
 
 @pytest.mark.parametrize("reads_all", [False, True])

@@ -165,6 +165,9 @@ class CacheAccess(Cache):
                 events.add(catalogue.CACHE_EVICTIONS)
         if self._limit is None and held.total + size > limit:
             self._stop_writing("the disk is nearly full")
+        elif held.total + size > limit:
+            fact = f"The cache is full at {limit / 1e6:,.0f} MB, so the rest is fetched in each epoch."
+            events.circumstance(stages.clock().dataset, "cache", fact, "a larger cache_bytes=")
         return held.total + size <= limit
 
     def _path(self, key: str) -> str:
@@ -189,7 +192,7 @@ class CacheAccess(Cache):
                 reason=reason,
             )
             fact = f"The cache in {self.folder} cannot be written: {reason}."
-            events.circumstance(stages.clock().dataset, "storage", fact, "a cache_dir= that can be written")
+            events.circumstance(stages.clock().dataset, "cache", fact, "a cache_dir= that can be written")
 
 
 def _header(data: Sequence[Buffer]) -> bytes:

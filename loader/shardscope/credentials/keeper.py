@@ -154,6 +154,10 @@ class Keeper:
             )
             if failure:
                 self._explain_wait(failure, now)
+            else:
+                lasting = f", and had {left:,.0f} s left" if left < math.inf else ""
+                fact = f"Keys took {now - started:,.1f} s to get from {self._provider_name()}{lasting}."
+                events.circumstance("", "credentials", fact)
             self._publish()
 
     def _take(self, issued: Issued, started: float, now: float) -> Failure | None:

@@ -1,5 +1,6 @@
 """Tells telemetry a loader's settings, so that it never advises what is set already."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardscope_telemetry.emit import trainer
 from shardscope_telemetry.loaders import LoaderSettings
 
 _SLOW_CODECS = ("gz", "bz", "bz2", "xz")  # also as in .tgz
+_FILES_SIZED = 64
 
 
 def describe(loader: DataLoader[Any], tree: Tree, job: Job) -> None:
@@ -32,6 +34,12 @@ def settings_of(
     client = min((each.client for each in sources), key=lambda each: each.read_ahead.connections or math.inf)
     supplies = [tree.order(path, input).supply_of(0) for path, input in pipeline.sources()]
     is_counted = all(each.is_counted for each in supplies)
+    some = sources[0].files[:_FILES_SIZED] if len(sources) == 1 else ()
+    settings = {
+        "read_ahead": client.read_ahead,
+        "retry": client.policy.retry,
+        "watchdog": client.policy.watchdog,
+    }
     return LoaderSettings(
         workers=workers,
         partitions=partitions,
@@ -51,7 +59,15 @@ def settings_of(
         ),
         stored_samples=sum(each.total for each in supplies) if is_counted else None,
         chosen_sample_bytes=_chosen_sample_bytes(pipeline),
+        object_bytes=sum(file.size or 0 for file in some) / max(len(some), 1),
+        changed={name: text for name, each in settings.items() if (text := _unlike_default(each))},
     )
+
+
+def _unlike_default(settings: Any) -> str:
+    fields = ((each, getattr(settings, each.name)) for each in dataclasses.fields(settings))
+    changed = ", ".join(f"{each.name}={value}" for each, value in fields if value != each.default)
+    return changed and f"{type(settings).__name__}({changed})"
 
 
 def _chosen_sample_bytes(pipeline: Pipeline) -> float:

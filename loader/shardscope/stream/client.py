@@ -15,7 +15,7 @@ from shardscope.errors import ConfigurationError, NotFoundError
 from shardscope.storage import sharing, urls
 from shardscope.storage.base import Attempt, Buffer, ObjectInfo, Store
 from shardscope.storage.hub import HubStore
-from shardscope.storage.network.connections import most_connections
+from shardscope.storage.network.connections import MOST_CONNECTIONS, most_connections
 from shardscope.storage.registry import Stores
 from shardscope.stream import encodings, ranges, tuning
 from shardscope.stream.buffers import new_buffer
@@ -25,7 +25,7 @@ from shardscope.stream.prefetch import Prefetcher
 from shardscope.stream.settings import Options, ReadAhead, Retry, watchdog_from
 from shardscope.stream.tasks import Task
 from shardscope.stream.transfer import Transfer
-from shardscope_telemetry.emit import stages
+from shardscope_telemetry.emit import events, stages
 
 T = TypeVar("T")
 Errors = tuple[type[Exception], ...]
@@ -59,7 +59,11 @@ class Client:
         if self.read_ahead.connections:
             return self.read_ahead.connections
         seen = self.policy.paces[urls.origin(url)].seen
-        return tuning.in_flight(seen, time.monotonic(), most_connections())
+        count = tuning.in_flight(seen, time.monotonic(), most_connections())
+        if count == most_connections() < MOST_CONNECTIONS:
+            fact = f"The limit on open files holds each worker to {count} requests at once."
+            events.circumstance(self.policy.dataset, "storage", fact, "a higher limit: ulimit -n 4096")
+        return count
 
     def refresher(self, url: str) -> Refresher | None:
         """What keeps the credentials for this URL fresh, if it needs any."""

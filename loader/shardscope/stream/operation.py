@@ -215,7 +215,7 @@ class Operation:
         events.Span(catalogue.RETRY, self._span, None, **where).end(
             reason=failure.reason, attempt=self._attempts, backoff=round(seconds, 3), cause=str(failure)
         )
-        with stages.timed(self.asking):
+        with stages.timed("backoff" if self.asking == "retry" else self.asking):
             self._cancellation.sleep(seconds)
 
     def finish(self, outcome: str, error: Exception | None = None) -> None:

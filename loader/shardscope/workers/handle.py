@@ -16,7 +16,8 @@ from shardscope.pipeline.run.deliveries import Assignment, Delivery
 from shardscope.pipeline.stages.in_hand import SharedInHand
 from shardscope.workers import process
 from shardscope.workers.handover import Packed, Room, SharedMemory
-from shardscope_telemetry.emit import stages
+from shardscope_telemetry.catalogue import BATCH_BYTES
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.emit.monitor import Monitor
 
 _HOW_TO_PICKLE = (
@@ -115,6 +116,9 @@ class Worker:
             each.close()
 
     def _receive(self) -> None:
+        self._arrays, self._objects = (
+            events.tally(BATCH_BYTES, dataset=self._dataset, kind=each) for each in ("arrays", "objects")
+        )
         with contextlib.suppress(EOFError, OSError):
             while True:
                 message = self._connection.recv_bytes()
@@ -141,6 +145,8 @@ class Worker:
     def _opened(self, inbox: Inbox, item: Packed | process.Failure) -> Delivery | BaseException:
         try:
             if isinstance(item, Packed):
+                self._objects.add(item.sizes[0])
+                self._arrays.add(sum(item.sizes) - item.sizes[0])
                 return inbox.on_arrival(Delivery(*self._memory.unpack(item, inbox.room)))
             error: BaseException = pickle.loads(item.error)
             error.__cause__ = WorkerTracebackError(f"in worker {self.number}:\n{item.traceback}")

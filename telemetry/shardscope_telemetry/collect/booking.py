@@ -22,6 +22,7 @@ from shardscope_telemetry.wire.status import Producer, live
 _READING = ("first_byte", "body", "storage")
 _FOR_EVERY_RECORD = (*_READING, "hash", "decompress", "parse")
 _MOSTLY_DROPPED = 0.8
+_MANY_FAILURES = 2
 _PLAIN = ("startup", "bandwidth", "slow_stage", "unknown")  # causes that a more telling one replaces
 
 
@@ -42,7 +43,8 @@ class Booking:
     ) -> None:
         self._dataset, self._recent, self._totals = dataset, recent, totals
         self._processes, self._kept, self._family = processes, kept, loaders.get().family(dataset)
-        self._reads = functools.cache(lambda source: recent.reads(source, processes))
+        self._reads = reads = functools.cache(lambda source: recent.reads(source, processes))
+        self._is_slow = functools.cache(lambda url, source: causes.is_slow_object(url, reads(source)))
         filters = totals.by_dataset(metrics.SAMPLES_FILTERED, metrics.PIPELINE_ITEMS)
         self._filter = functools.cache(lambda name: strictest_filter(filters[name]))
         self._total = functools.cache(self._summed)
@@ -115,11 +117,12 @@ class Booking:
 
     def _cause(self, source: str, activity: str, sight: Sight, waited: float) -> str:
         cause = metrics.ACTIVITIES[activity].cause
-        url = self._long_awaited(source, sight) if activity in (*_READING, "retry") else ""
-        if url and causes.is_slow_object(url, self._reads(source)):
+        url = self._long_awaited(source, sight) if activity in (*_READING, "retry", "backoff") else ""
+        if url and self._is_slow(url, source):
             self._kept.add(Finding("slow_object", self._dataset, waited, time.time(), url=url))
             return "slow_object"
-        if activity == "retry":
+        # During a pause no one asks, so the store's silence says something only after further attempts.
+        if activity == "retry" or (activity == "backoff" and self._recent.failures[source] >= _MANY_FAILURES):
             silence = time.monotonic() - self._recent.bytes_at.get(source, 0.0)
             return "outage" if causes.is_outage(silence, self._reads(source)) else cause
         if sight.after_death and cause in _PLAIN:

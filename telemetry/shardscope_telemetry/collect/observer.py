@@ -6,16 +6,20 @@ workers nothing, and at each tick divides the waiting by what those workers have
 """
 
 import functools
+import math
 import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry import stacks
+from shardscope_telemetry import machine, periods, stacks
 from shardscope_telemetry.breakdown import Part
 from shardscope_telemetry.collect import causes, stretches, unseen
 from shardscope_telemetry.collect.booking import Booking, Sight
+from shardscope_telemetry.collect.cores import Cores
+from shardscope_telemetry.collect.forgetting import Forgetting
+from shardscope_telemetry.collect.loops import Loops
 from shardscope_telemetry.collect.recent import Recent
 from shardscope_telemetry.collect.stretches import Stretch
 from shardscope_telemetry.collect.usage import Usage
@@ -24,9 +28,11 @@ from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.steps import StepLog, Steps
 from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
 from shardscope_telemetry.wire.recorder import Recorder
-from shardscope_telemetry.wire.status import Producer, Wait, live
+from shardscope_telemetry.wire.status import FIRST, Producer, Wait, live
 
 _STORE_STAGES = ("storage", "credentials")
+_MOST_CHARACTERS = 300
+_BRIEF_SECONDS = 0.03
 
 
 class Observer:
@@ -38,9 +44,11 @@ class Observer:
         self._longest = defaultdict[str, float](float)  # wait, by dataset
         self.usage = Usage(recorder)
         self.kept = Findings()
+        self.paused_at = -math.inf  # when an awaited worker was last seen stopped by a signal
         self._recorder, self._hang_seconds = recorder, hang_seconds
         self._reports: deque[tuple[Report, float]] = deque(maxlen=4096)
-        self._recent = Recent()
+        self._recent, self._cores, self._forgetting = Recent(), Cores(), Forgetting()
+        self.loops = Loops(self.kept)
         self._seen: dict[tuple[int, int], tuple[float, Sight]] = {}  # how much of each wait is in pieces
         self._pieces = defaultdict[str, list[tuple[int, float, Sight]]](list)  # by dataset, with their step
         self._logs = defaultdict[str, StepLog](StepLog)
@@ -71,7 +79,7 @@ class Observer:
             if lost > booked:
                 self._pieces[dataset].append((step, lost - booked, sight))
             under_way.pop(key, None)
-            if not key[1] and activity != "open":
+            if key[1] == FIRST and activity not in ("open", "sampler"):
                 self.kept.add(Finding("first_batch", dataset, lost, time.time()))
         for wait in under_way.values():
             self._sight(wait, held_up.get(wait.key), processes)
@@ -120,6 +128,12 @@ class Observer:
             sight = Sight(wait.activity)
         elif producer and (producer.ended or (stretch and stretch.stage == "startup")):
             sight = Sight("startup", producer, None, producer.ended or producer.replaces_dead)
+        elif producer and producer.number is not None and wait.seconds < _BRIEF_SECONDS:
+            sight = Sight(
+                "", producer, None, producer.replaces_dead
+            )  # so that all such waits are booked as one
+        elif producer and producer.number is not None and machine.is_paused(producer.pid):
+            sight, self.paused_at = Sight("paused"), time.monotonic()
         elif producer and stretch and (stretch.stage or producer.number is not None):
             sight = Sight("", producer, stretch, producer.replaces_dead)
             if stretch.seconds >= causes.LEAST_OUTLIER_SECONDS and stretch.stage not in _STORE_STAGES:
@@ -157,12 +171,23 @@ class Observer:
         return self.stretches.get(stretch.producer) is stretch or stretch in self.hold_ups.values()
 
     def _digest(self, report: Report, at: float) -> None:
-        self._recent.take(report, at)
+        worked = self._recent.take(report, at)
+        for each in self.stretches if worked and report["worker"] is not None else ():
+            if each.pid == report["pid"]:
+                url = next((own["url"] for own in report["activities"] if own["stage"]), "")
+                self.kept.add(Finding("busy", each.dataset, worked, time.time(), each.number, url))
         for fields in report["findings"]:
             self.kept.add(Finding(*fields))
         for span in report["spans"]:
             if span["name"] == metrics.WORKER_RESTART.name:
                 self.kept.add(_death(span))
+        for found in self._forgetting.take(report):
+            self.kept.add(found)
+        if bad := next(
+            (each for each in report["notes"] if each["message"] == metrics.SKIPPED_A_SAMPLE), None
+        ):
+            dataset, error = (str(bad["attributes"].get(name)) for name in ("dataset", "cause"))
+            self.kept.add(Finding("bad_sample", dataset, 0, time.time(), detail=error[:_MOST_CHARACTERS]))
 
     def _book(self, dataset: str, pieces: list[tuple[int, float, Sight]], booking: Booking) -> None:
         by_sight, main = defaultdict[Sight, float](float), dict[Sight, str]()
@@ -180,6 +205,10 @@ class Observer:
             labels = {"dataset": dataset, "stage": part.stage, **part._asdict()}
             for metric in (metrics.TRAINER_LOST, metrics.LOST_PARTS, metrics.WAIT_CAUSES):
                 self._recorder.add(metric, seconds, labels)
+        if sum(lost[each] for each in lost if each.activity == "run_queue") >= 0.1 * periods.TICK:
+            workers = {each.pid for each in self.stretches if each.number is not None}
+            for found in self._cores.look(dataset, workers, self.usage.cores):
+                self.kept.add(found)
         self._logs[dataset].add([(step, seconds, main[sight]) for step, seconds, sight in pieces])
         self.under_way += (
             Finding("waiting", dataset, seconds, time.time(), detail=main[sight])
@@ -209,7 +238,8 @@ class Observer:
         if stretch.stage in ("", *_STORE_STAGES):
             return None
         if stretch.sample:
-            if causes.are_alike(stretch.seconds, self._fellows(stretch)):
+            is_garbage = stretch.seconds < min(2 * max(self._recent.collections), self._hang_seconds)
+            if is_garbage or causes.are_alike(stretch.seconds, self._fellows(stretch)):
                 return None
             earlier = list(self._long_calls[stretch.producer.dataset, stretch.together])
             if not self._goes_on(stretch) and stretch.seconds in earlier:

@@ -17,7 +17,6 @@ from shardscope_telemetry.catalogue import JOB_WAIT
 from shardscope_telemetry.identity import Placement, close_life, life_in, store_of
 from shardscope_telemetry.steps import (
     JobLoss,
-    Laggard,
     Loss,
     Member,
     Steps,
@@ -132,9 +131,8 @@ class Peers:
             store.set(self._key("job"), quick_json.line([self._tally.first, self.job]))
             return
         if store.check([self._key("job")]):
-            first, (seconds, causes, laggards, *more) = quick_json.loads(store.get(self._key("job")))
-            self._tally = Settled(first)
-            self.job = JobLoss(seconds, causes, [Laggard(*each) for each in laggards], *more)
+            first, job = quick_json.loads(store.get(self._key("job")))
+            self._tally, self.job = Settled(first), JobLoss.from_json(job)
         if members and len(members) > 1:
             key = self._key("settled")
             *settled, first = quick_json.loads(store.get(key)) if store.check([key]) else [[]]

@@ -1,6 +1,7 @@
 """A rank's side of telemetry: the receiver, the outputs, and the thread that drives them."""
 
 import contextlib
+import itertools
 import socket
 import threading
 import time
@@ -27,7 +28,7 @@ from shardscope_telemetry.present import Past, Present
 from shardscope_telemetry.record import Sighting
 from shardscope_telemetry.settings import Settings
 from shardscope_telemetry.steps import JobLoss, Member, Steps
-from shardscope_telemetry.totals import member_of
+from shardscope_telemetry.totals import member_of, with_traits
 from shardscope_telemetry.wire import channel
 from shardscope_telemetry.wire.messages import ProcessState, Report, Snapshot
 from shardscope_telemetry.wire.recorder import MAX_QUEUED, Recorder, warn
@@ -35,6 +36,8 @@ from shardscope_telemetry.wire.status import live
 
 # The longest that the application waits for an output that is stuck, on a full pipe or a dead disk.
 PATIENCE_SECONDS = 1.0
+_PAUSES_SECONDS = 5.0
+_GOLDEN_RATIO = 0.618034
 
 
 class Rank:
@@ -110,11 +113,13 @@ class Rank:
             self._observer.settle(self._past.last_minute(snapshot.ledger), snapshot.processes)
             self._meet_peers()
             self.receiver.collect()
-            self._past.add(time.time(), self.totals(), self.job(fresh=False))
+            self._past.add(time.time(), self.totals(), self.job(fresh=False), self._observer.kept.all())
 
     def present(self) -> Present:
         with self._observing:
-            return self._past.present(time.time(), self.totals(), self.job(fresh=False))
+            return self._past.present(
+                time.time(), self.totals(), self.job(fresh=False), self._observer.kept.all()
+            )
 
     def findings(self, most: int | None = KEPT) -> list[Finding]:
         with self._observing:
@@ -190,14 +195,17 @@ class Rank:
 
     def _run(self) -> None:
         next_look = next_tick = 0.0
+        spacings = (0.5 + look * _GOLDEN_RATIO % 1 for look in itertools.count())
         while not self._closed:
             heard = self.receiver.wait(max(next_look - time.monotonic(), 0))
             with contextlib.suppress(Exception):  # out of descriptors, say: training must go on
                 if (now := time.monotonic()) >= next_look:
-                    next_look = now + periods.LOOK
+                    # Uneven, or looks would keep time with regular steps and always meet the same line.
+                    next_look = now + periods.LOOK * next(spacings)
                     self._recorder.sample()
                     with self._observing:
                         self._observer.look(self.processes)
+                        self._observer.loops.look(self._observer.stretches)
                         if "record" in self.outputs:
                             self._stays.take(self._observer.stretches)
                 if heard:
@@ -212,7 +220,10 @@ class Rank:
     def _settle_on_time(self) -> None:
         with self._observing:
             is_waiting = self._observer.waited() > 0.05 * periods.TICK
-            self.settle(ask_workers=is_waiting)
+            # A paused worker gives no answer, and waiting for one would leave the pause unseen.
+            self.settle(
+                ask_workers=is_waiting and time.monotonic() - self._observer.paused_at > _PAUSES_SECONDS
+            )
             if is_waiting:
                 self.receiver.fetch_silent_stacks()
             self._overdue.check(self._observer, self.processes())
@@ -240,7 +251,10 @@ class Rank:
         if fresh:
             self.settle(ask_workers=False)
         with self._observing:
-            member = member_of(socket.gethostname(), self.totals(), self._observer.steps(first))
+            totals, kept = self.totals(), self._observer.kept
+            member = member_of(socket.gethostname(), totals, self._observer.steps(first))
+            if self.placement.world_size > 1:
+                member = with_traits(member, self._past.last_minute(totals), self._past.gained(kept.all()))
             halts = [
                 (each.value, each.detail or "trainer", each.line)
                 for each in self._observer.under_way

@@ -1,11 +1,11 @@
 """What a rank's processes have timed lately, which is what a wait is put down to."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.collect.causes import Read
+from shardscope_telemetry.collect.causes import LEAST_OUTLIER_SECONDS, Read
 from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
 
 Doing = tuple[str, str, str]  # source, activity, the stage's name
@@ -43,14 +43,21 @@ class Recent:
         self._reads: deque[SpanRecord] = deque(maxlen=_READS_KEPT)
         self._watched: dict[str, dict[str, float]] = {}  # each loader's latest
         self._fresh: set[str] = set()
+        self.collections: deque[float] = deque([0.0], maxlen=64)  # the seconds of garbage in some reports
+        self.failures = Counter[str]()  # by source, since it last sent bytes
 
-    def take(self, report: Report, at: float) -> None:
+    def take(self, report: Report, at: float) -> float:
+        """Returns the seconds of work in it."""
         rows = {}
         for (metric, *labels), row in report["rows"]:
             if metric == metrics.WORK_SECONDS.name:
                 rows[labels[0], labels[1], labels[2]] = row[-1]
+                if labels[1] == "gc" and row[-1] >= LEAST_OUTLIER_SECONDS / 2:
+                    self.collections.append(row[-1])
             elif metric == metrics.READ_BYTES.name and labels[1] == "store":
-                self.bytes_at[labels[0]] = at
+                self.bytes_at[labels[0]], self.failures[labels[0]] = at, 0
+            elif metric in (metrics.RETRIES.name, metrics.RECONNECTS.name):
+                self.failures[labels[0]] += int(row[-1])
             elif metric == metrics.WATCHED_WAIT.name and row[-1] > 0:
                 if labels[0] not in self._fresh:
                     self._fresh.add(labels[0])
@@ -62,6 +69,7 @@ class Recent:
             for span in report["spans"]
             if span["name"] == metrics.STREAM.name and span["attributes"].get("outcome") == "ok"
         )
+        return sum(seconds for doing, seconds in rows.items() if doing[1] != "startup")
 
     def move_on(self, living: Collection[int], ours: Collection[int]) -> None:
         """Call once the waits are booked. Only our own workers tell when they have finished a batch."""

@@ -4,12 +4,12 @@ import os
 import sys
 import time
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any
 
-from shardscope_telemetry import identity
+from shardscope_telemetry import findings, identity
 from shardscope_telemetry.catalogue import Metric, SpanKind
 from shardscope_telemetry.emit.runtime import runtime
-from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.findings import Topic
 from shardscope_telemetry.ledger import Tally, series_of
 from shardscope_telemetry.outputs.log import write_without_rank
 from shardscope_telemetry.redact import redact
@@ -59,21 +59,11 @@ def _log(line: Note) -> None:
         write_without_rank(line)
 
 
-def circumstance(
-    dataset: str,
-    topic: Literal["storage", "connections", "credentials", "code"],
-    fact: str,
-    change: str,
-    explains: bool = False,
-) -> None:
-    """Something out of the ordinary, which the verdict tells if the trainer waits on that topic.
-
-    `explains` says that the change is then the only advice.
-    """
+def circumstance(dataset: str, topic: Topic, fact: str, change: str = "", explains: bool = False) -> None:
+    """See `findings.circumstance`."""
     current = runtime.get()
     if current.enabled:
-        found = Finding("circumstance", dataset, float(explains), time.time(), topic=topic, change=change)
-        current.ensure_started().add_finding(found._replace(detail=redact(fact)))
+        current.ensure_started().add_finding(findings.circumstance(dataset, topic, fact, change, explains))
 
 
 def announce(dataset: str) -> None:

@@ -32,8 +32,7 @@ class CodeClock:
         self._totals: dict[Code, tuple[float, float, float]] = {}
         self._told: dict[Code, tuple[float, float, float]] = {}
         self._queued = 0.0
-        self._natives: dict[int, float] = {}
-        self._rivals: dict[int | None, float] = {}
+        self._threads: dict[int, float] = {}  # each one's CPU time, as last read
 
     def switch(self, code: Code | None) -> None:
         if not (code or self._stay):
@@ -68,29 +67,26 @@ class CodeClock:
         # Waiting for a core is not being blocked.
         held = max(off - (self._queued - before), 0.0)
         others = sum(process - own for _, own, process in new.values())
-        # Native threads need no GIL, and likely do the code's own work.
-        if others > 0.05 and self._queued - before > 0.05:
-            self._note_crowding(next(iter(new))[0])
-        gil = min(held, others, self._rivals_ran()) if others > held / 4 > 0.005 else 0.0
+        is_crowded, is_held = others > 0.05 and self._queued - before > 0.05, others > held / 4 > 0.005
+        rivals, natives = self._others_ran() if is_crowded or is_held else (0.0, 0)
+        if is_crowded and natives > (cores := machine.cores()):
+            fact = f"One process runs {natives} threads of native libraries, on {cores:g} cores for the rank."
+            events.circumstance(next(iter(new))[0], "code", fact, _ONE_THREAD, explains=True)
+        gil = min(held, others, rivals) if is_held else 0.0
         for code, (seconds, own, _) in new.items():
             part = max(seconds - own, 0) / (off or 1)
             states = {"gil": part * gil, "blocked": part * max(held - others, 0)}
             for state, spent in (*states.items(), ("running", seconds - sum(states.values()))):
                 yield code, state, max(spent, 0.0)
 
-    def _note_crowding(self, dataset: str) -> None:
-        """For a thread that queued for a core while others of its process ran."""
-        pythons = {each.native_id for each in threading.enumerate()}
-        before, self._natives = self._natives, machine.seconds_by_thread()
-        busy = sum(
-            ran - before.get(id, ran) > 0.001 for id, ran in self._natives.items() if id not in pythons
-        )
-        if busy > (cores := machine.cores()):
-            fact = f"One process runs {busy} threads of native libraries, on {cores:g} cores for the rank."
-            events.circumstance(dataset, "code", fact, _ONE_THREAD, explains=True)
-
-    def _rivals_ran(self) -> float:
-        """The CPU time of the application's other Python threads since it last looked."""
-        ids = {each.native_id for each in threading.enumerate() if not each.name.startswith("shardscope")}
-        before, self._rivals = self._rivals, {id: machine.thread_seconds(id) for id in ids - {self._thread}}
-        return sum(max(seconds - before.get(id, 0.0), 0.0) for id, seconds in self._rivals.items())
+    def _others_ran(self) -> tuple[float, int]:
+        """Since it last looked: the CPU time of the application's other Python threads, and how many native
+        threads were busy. Those need no GIL, and likely do the code's own work.
+        """
+        pythons = {each.native_id: each.name for each in threading.enumerate()}
+        before, self._threads = self._threads, machine.seconds_by_thread()
+        ran = {
+            id: seconds - before.get(id, 0.0) for id, seconds in self._threads.items() if id != self._thread
+        }
+        rivals = (ran[id] for id in ran.keys() & pythons.keys() if not pythons[id].startswith("shardscope"))
+        return sum(rivals), sum(ran[id] > 0.001 for id in (ran.keys() & before.keys()) - pythons.keys())

@@ -47,11 +47,10 @@ class Sampler:
             )
             items, worker = status.in_hand.items, identity.worker()
             line = stacks.users_line(stacks.frames_of(sys._current_frames().get(thread)))
-            self._recorder.add_finding(Finding("hot_line", dataset, periods.LOOK, time.time(), line=line))
+            seen = Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=status.stage)
+            self._recorder.add_finding(seen)
             if is_first and worker is not None and status.in_hand.index[0] in (0, ALL_ITEMS):
-                self._recorder.add_finding(
-                    Finding("first_call", dataset, periods.LOOK, time.time(), line=line)
-                )
+                self._recorder.add_finding(seen._replace(kind="first_call"))
             self._held_before[thread] = id(items)
             # Batches that take long are always sized, since a huge sample is what makes them so.
             if items and (before.get(thread) == id(items) or self._looks % _LOOKS_A_SIZING == 0):

@@ -29,12 +29,12 @@ def behind_storage(threads: Mapping[Doing, float]) -> Spent:
     return spent
 
 
-def less_queueing(spent: Spent, queued: float) -> Spent:
-    """The seconds in which the thread could have run but had no core are no part of what its work costs."""
-    work = {each: seconds for each, seconds in spent.items() if ACTIVITIES[each[1]].cause == "slow_stage"}
-    if not (work and queued):
+def set_apart(spent: Spent, seconds: float, activity: str) -> Spent:
+    """Seconds that held up whatever was being worked on, as the lack of a core does, are not its cost."""
+    work = {each: own for each, own in spent.items() if ACTIVITIES[each[1]].cause == "slow_stage"}
+    if not (work and seconds):
         return spent
-    share = min(queued / sum(work.values()), 1.0)
+    share = min(seconds / sum(work.values()), 1.0)
     dataset = max(work, key=work.__getitem__)[0]
-    ran = {each: seconds * (1 - share) for each, seconds in work.items()}
-    return {**spent, **ran, (dataset, "run_queue", ""): share * sum(work.values())}
+    ran = {each: own * (1 - share) for each, own in work.items()}
+    return {**spent, **ran, (dataset, activity, ""): share * sum(work.values())}

@@ -14,12 +14,14 @@ from shardscope_telemetry.emit import events, profiler
 from shardscope_telemetry.emit.running import CodeClock
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.emit.sampling import Sampler
-from shardscope_telemetry.emit.spent import Doing, Spent, behind_storage, less_queueing
+from shardscope_telemetry.emit.spent import Doing, Spent, behind_storage, set_apart
+from shardscope_telemetry.garbage import collections
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 from shardscope_telemetry.wire.messages import Activity
 from shardscope_telemetry.wire.status import CODES, ENTERED, FOR_KEYS, STAGE, Status
 
+_PHASES = metrics.REQUEST_SECONDS.labels["phase"]
 _MOST_CLOCKS = 1024  # of threads that have ended, in a process that never reports
 _USERS_STAGES = metrics.CODE_SECONDS.labels["activity"] if sys.platform == "linux" else ()
 
@@ -114,7 +116,7 @@ def timed_in_a_stage(activity: str) -> contextlib.AbstractContextManager[None]:
 class _Clocks:
     def __init__(self) -> None:
         self._all: set[StageClock] = set()
-        self._used = process_time(), machine.queued_seconds("self")
+        self._used = process_time(), machine.queued_seconds("self"), 0.0
         self._recorder = recorder = runtime.get().recorder
         self._sampler = sampler = Sampler(recorder)
         recorder.samplers.append(
@@ -141,6 +143,9 @@ class _Clocks:
             for (dataset, stage, name), state, seconds in each.code.news():
                 labels = {"dataset": dataset, "activity": stage, "name": name, "state": state}
                 self._recorder.add(metrics.CODE_SECONDS, seconds, labels)
+        for (dataset, _, phase, _), seconds in spent.items():
+            if phase in _PHASES:
+                self._recorder.add(metrics.REQUEST_SECONDS, seconds, {"dataset": dataset, "phase": phase})
         self._count(work := behind_storage(spent))
         of_store = {each: seconds for each, seconds in work.items() if _stage_of(each[1]) in _STORE_STAGES}
         for_keys = bool(of_store) and max(of_store, key=of_store.__getitem__)[1] == "credentials"
@@ -154,12 +159,13 @@ class _Clocks:
             if activity != "receive":  # which is in the trainer's process
                 add(metrics.STAGE_SECONDS, seconds, {"dataset": dataset, "stage": _stage_of(activity)})
         if identity.worker() is not None and work:
-            before, self._used = self._used, (process_time(), machine.queued_seconds("self"))
-            cpu, queued = (max(now - earlier, 0) for now, earlier in zip(self._used, before, strict=True))
+            used = process_time(), machine.queued_seconds("self"), collections.get().seconds()
+            cpu, queued, garbage = (max(now - then, 0) for now, then in zip(used, self._used, strict=True))
+            self._used = used
             labels = {"dataset": max(work, key=work.__getitem__)[0]}
             add(metrics.WORKER_CPU, cpu, labels)
             add(metrics.WORKER_QUEUED, queued, labels)
-            work = less_queueing(work, queued)
+            work = set_apart(set_apart(work, garbage, "gc"), queued, "run_queue")
         for (dataset, activity, name), seconds in work.items():
             add(metrics.WORK_SECONDS, seconds, {"dataset": dataset, "activity": activity, "name": name})
 

@@ -55,6 +55,7 @@ _of_thread = PerProcess(threading.local)  # a forked child must not touch the de
 _serials = itertools.count()
 _latest = PerProcess(dict[str, "_Timer"])  # each loader's pass
 _LEAST_LONG_STEP, _LONG_STEP_TIMES = 5.0, 10
+_MANY_BUILDS = 3
 _WORTH_TIMING_BYTES = 16 << 10  # of a pickle
 _LONG_FIRST_STEP = 60.0  # it may compile the model
 
@@ -70,7 +71,7 @@ class _Timer:
         )
         self._live, self._clock = live.get(), stages.clock()
         self._own_thread = Producer(dataset, self._clock.status, os.getpid(), thread=threading.get_ident())
-        self._own_thread.long_step = self._long_step
+        self._own_thread.stepping, self._own_thread.long_step = self._stepping, self._long_step
         self._serial, self._number = next(_serials), 0  # of this pass, and of its wait
         self._range: Any = None
         self.awaited: Producer | None = None
@@ -167,11 +168,12 @@ class _Timer:
         key = self._serial, number
         return Wait(key, self._dataset, step, seconds, activity, producer or self._own_thread, unsure)
 
+    def _stepping(self) -> float:
+        line = self._line
+        return perf_counter() - line.charged_until if line.stepping[-1:] == [self] and not line.waiting else 0
+
     def _long_step(self) -> float:
-        line, steps = self._line, sum(self._steps.row[:-1])
-        seconds = (
-            perf_counter() - line.charged_until if line.stepping[-1:] == [self] and not line.waiting else 0
-        )
+        seconds, steps = self._stepping(), sum(self._steps.row[:-1])
         usual = _LONG_STEP_TIMES * self._steps.row[-1] / steps if steps else _LONG_FIRST_STEP
         return seconds if seconds >= max(usual, _LEAST_LONG_STEP) else 0.0
 
@@ -259,14 +261,19 @@ def unpickling(size: int) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def building(dataset: str) -> Iterator[None]:
-    """Around the building of a dataset, for which the trainer waits as it does for a batch."""
+def preparing(dataset: str, activity: Literal["open", "sampler"]) -> Iterator[None]:
+    """Around what comes before a pass, for which the trainer waits as it does for a batch."""
     if runtime.get().rank is None:
         yield
         return
+    builds = loaders.get().builds
+    builds[dataset] += activity == "open"
+    if builds[dataset] >= _MANY_BUILDS:
+        fact = f"The dataset has been built {builds[dataset]:,} times, and finds its files anew each time."
+        events.circumstance(dataset, "start", fact, "building it once, before the loop")
     timer = _Timer(dataset, no_device)
     timer.ask()
-    timer.known_activity = "open"
+    timer.known_activity = activity
     try:
         yield
     finally:

@@ -10,22 +10,25 @@ from shardscope_telemetry.explain.blame import Blame
 from shardscope_telemetry.explain.code import Delay, delay_of
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
-from shardscope_telemetry.explain.words import counted, megabytes
+from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.totals import by_label
+from shardscope_telemetry.vitals import amount, readings_of
 
 _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
+_MOST_PREFETCHED = 64
 _MOST_TIMES = 8  # the workers or cores that there are; further than that, a forecast is a guess
 _SMALL_OBJECT_BYTES = 256 << 10
 _PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
 _FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
 _CHEAPER = {
-    "parse": "less to parse: fewer and larger fields in each sample",
+    "parse": "data that is cheaper to parse: few fields, large row groups, and arrays as bytes, not text",
     "hash": "less data to check: smaller samples",
     "transform": "a cheaper transform, or one that runs on the GPU",
     "jpeg_decode": "smaller stored images",
+    "gc": "fewer lasting Python objects in the workers, as by arrays in place of lists, and no gc.collect()",
     "collate": "a cheaper collate_fn",
     "handover": "batches of a few arrays or tensors, in place of many Python objects",
     "encode": "values that are bytes already, or a format that is quicker to encode",
@@ -77,8 +80,18 @@ class _Adviser:
 
     def all(self) -> Advice:
         cause, setup = self._cause, self._setup
+        if self._part.activity == "paused":
+            yield "finding what pauses them, such as cpulimit, a scheduler or a profiler", None
+            return
         if self._delay:
             yield from self._for_delay(self._delay)
+            return
+        if cause == "receiving" and evidence.is_trifling(self._ledger):
+            yield "a larger batch_size, here of twice the samples", self._if_costing(0.5, "receive")
+            return
+        if cause in ("slow_stage", "receiving") and evidence.is_bulky(self._ledger):
+            change = "smaller batches in bytes: narrow dtypes such as uint8, widened or expanded on the GPU"
+            yield f"{change}, at half the size", self._if_costing(0.5, "collate", "handover", "receive")
             return
         # What a stage reads with `open()` has no dataset, and is not read ahead.
         is_by_stage = cause == "bandwidth" and setup and self._source == ""
@@ -161,15 +174,20 @@ class _Adviser:
             min(forecast.most_useful_workers, _MOST_TIMES * max(setup.workers, 1)),
         )
         count = min(needed or most, most)
+        stops = evidence.stops(self._ledger)
+        if self._cause != "cpu" and forecast.load < (1.2 if stops else 0.9) * setup.workers:
+            ahead = stops[1] / forecast.step_seconds / setup.workers if stops else 0
+            depth = max(4 * setup.prefetch, 8, min(math.ceil(2 * ahead), _MOST_PREFETCHED))
+            yield (
+                f"prefetch_factor={depth}: on average the workers about keep up, but batches come unevenly",
+                None,
+            )
         if self._cause != "cpu" and count > setup.workers:
             left = forecast.waiting(workers=count)
             effect = "end the waiting" if count == needed and left < 0.05 else "cut the waiting"
             if forecast.is_idle_loop:
                 effect = "be faster, though a loop that does no work will always wait"
             yield f"{counted(count, 'worker')} would {effect}; {have}", left
-        elif self._cause != "cpu" and forecast.load < 0.9 * setup.workers:
-            depth = max(4 * setup.prefetch, 8)
-            yield f"prefetch_factor={depth}: the workers keep up on average, but batches come unevenly", None
         part = min(_MOST_TIMES * cores / max(forecast.cores_needed, 1e-9), 1.0)
         wanted = max(math.ceil(part * forecast.load), setup.workers)
         wanted_cores = math.ceil(round(part * forecast.cores_needed, 2))
@@ -184,7 +202,7 @@ class _Adviser:
             yield f"{change}, {shared}", forecast.waiting(workers=wanted, cores=wanted_cores)
         elif self._cause == "cpu":
             yield (
-                f"cores of its own: other programs keep this rank's {known_cores} busy",
+                f"cores for the workers alone: something else keeps this rank's {known_cores} busy",
                 forecast.waiting(cores=cores),
             )
         elif setup.partitions and wanted > setup.partitions:
@@ -263,14 +281,7 @@ class _Adviser:
         ledger, reading = self._ledger.of_dataset(self._source), ("first_byte", "body", "storage")
         size = ledger.total(metrics.READ_BYTES, source="store") / max(ledger.total(metrics.STREAMS), 1)
         room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
-        is_latency, latency = self._part.activity == "first_byte", ledger.mean(metrics.FIRST_BYTE) or 0.0
-        fetched, kept = (
-            self._whole.total(metrics.READ_BYTES, source="store"),
-            ledger.total(metrics.CACHE_BYTES),
-        )
-        if setup.cached and setup.passes > 1 and fetched > 1.25 * kept:
-            change = "a larger cache_bytes=, or more room on its disk, so that the next epoch finds its data"
-            yield f"{change}: it holds {megabytes(kept)} of the {megabytes(fetched)} fetched", None
+        is_latency, latency = self._part.activity == "first_byte", readings_of(ledger).get("latency", 0.0)
         if setup.reads_all_columns and not is_latency:
             yield (
                 "columns=[...] with only those that training uses, if it leaves any out: all are fetched now",
@@ -286,7 +297,12 @@ class _Adviser:
             change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
             yield change, self._if_costing(at_once / wanted / too_slow, *reading)
         if is_latency and 0 < size < _SMALL_OBJECT_BYTES:
-            change = f"shardscope pack, for fewer and larger objects: a read now brings {size / 1e3:,.1f} kB"
+            change = f"shardscope pack, for fewer and larger objects: a read now brings {amount(size)}"
+            if setup.object_bytes > 4 * size:
+                change = (
+                    f"larger reads: one brings {amount(size)} of an object of {amount(setup.object_bytes)}, "
+                    "as with a sampler, tiny row groups or microshards, or a shuffle without preshuffled="
+                )
             yield change, self._if_costing(0, "first_byte")
         if is_latency and latency > _FAR_SECONDS:
             change = "a store that answers sooner, such as a bucket in the same region as this machine"
@@ -309,6 +325,12 @@ class _Adviser:
         setup = self._setup
         if self._part.activity == "open":
             yield "shardscope index, so that a manifest stands in for the listing, if there is none", None
+            return
+        if self._part.activity == "sampler":
+            yield (
+                "a cheaper sampler: draw all of an epoch's indices at once, with NumPy or torch",
+                self._if_costing(0, "sampler"),
+            )
             return
         if self._part.activity == "decoder_start":
             yield (

@@ -23,7 +23,7 @@ ORDINARY = (
     "unknown",
     "none",
 )
-_NAMED_BY_PART = ("slow_stage", "startup", "connecting")
+_NAMED_BY_PART, _TELLING_ACTIVITIES = ("slow_stage", "startup", "connecting"), ("paused", "backoff")
 _OF_ONE_SOURCE = ("bandwidth", "throttled", "outage", "retries", "credentials")
 # A loss that came once, or is brief, must be a greater share of the time than a steady one.
 _ONCE_SHARE, _BRIEF_SHARE, _BRIEF_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 1.0, 0.5
@@ -85,10 +85,15 @@ def largest(view: View, facts: Facts) -> Blame:
 
 
 def blame(cause: str, view: View, facts: Facts) -> Blame:
-    part, seconds = next(((p, s) for p, s in view.lost.parts.items() if p.cause == cause), (None, 0.0))
+    part = next((each for each in view.lost.parts if each.cause == cause), None)
     found = Blame(cause, _stage(cause, part, view.ledger), CAUSE_NAMES[cause], view.lost.share_of(cause))
-    if part and cause in _NAMED_BY_PART:
-        found = found._replace(name=part.words, share=seconds / view.lost.seconds)
+    if part and (cause in _NAMED_BY_PART or (part.activity in _TELLING_ACTIVITIES and cause != "outage")):
+        # As many parts as make up most of the cause.
+        named, seconds = dict[str, None](), 0.0
+        for each, more in view.lost.parts.items():
+            if each.cause == cause and seconds < view.lost.causes.get(cause, 0.0) / 2 and len(named) < 3:
+                named[each.words], seconds = None, seconds + more
+        found = found._replace(name=" and ".join(named), share=seconds / view.lost.seconds)
     if part and cause in _OF_ONE_SOURCE and (source := _source_to_blame(cause, view)) is not None:
         found = found._replace(name=f"{found.name} for {source or 'open()'}")
     return found._replace(part=part, spell=facts.spell(cause))

@@ -4,33 +4,99 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry import vitals
+from shardscope_telemetry.breakdown import breakdown_of
+from shardscope_telemetry.explain import words
+from shardscope_telemetry.explain.blame import Blame
 from shardscope_telemetry.explain.facts import Facts
+from shardscope_telemetry.findings import KEPT
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 
+_STORE = ("bandwidth", "connecting", "retries", "outage", "throttled")
 _TOPICS = {
-    "storage": ("bandwidth", "connecting", "retries", "outage", "throttled"),
+    "storage": _STORE,
+    "cache": _STORE,
     "connections": ("connecting",),
     "credentials": ("credentials",),
     "code": ("slow_stage", "cpu"),
+    "parsing": ("slow_stage", "startup"),
+    "cores": ("cpu",),
+    "start": ("startup",),
 }
 _LEAST_PASSES, _BRIEF_PASS_BATCHES = 3, 2
-_WASTEFUL_TIMES = 3
+_WASTEFUL_TIMES, _UNEVEN_TIMES, _TRIPS_A_LAP = 3, 2, 3
+_MANY_BAD, _MOSTLY_BAD = 0.05, 0.3
 
 
 class Circumstance(NamedTuple):
     fact: str
-    change: str
+    change: str = ""
     explains: bool = False  # the cause, so that the usual advice for it would mislead
 
 
-def circumstances(cause: str, ledger: Ledger, facts: Facts) -> list[Circumstance]:
-    """`ledger` is of all the time that the findings are of."""
-    met = (each for each in facts.all("circumstance") if cause in _TOPICS[each.topic])
-    found = [Circumstance(each.detail, each.change, each.value > 0) for each in met]
-    if cause in (*_TOPICS["storage"], *_TOPICS["code"], "startup") and (setup := facts.setup(ledger)):
-        found += [*_of_passes(setup, ledger, facts)] or _of_waste(setup, ledger)
-    return found
+def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> list[Circumstance]:
+    """`basis` is of the time that the verdict is on, and `ledger` of all the time."""
+    cause, readings = found.cause if found.share else "none", vitals.readings_of(basis)
+    lost = breakdown_of(basis, in_detail=False)
+    # What bears on a close second is told too, but does not stand for the cause.
+    close = {
+        cause,
+        *(each for each, seconds in lost.causes.items() if cause != "none" and seconds > lost.lost / 3),
+    }
+    met = [each for each in facts.all("circumstance") if close.intersection(_TOPICS[each.topic])]
+    noted = [*_of_bad_samples(cause, readings, facts)]
+    noted += [
+        Circumstance(each.detail, each.change, each.value > 0 and cause in _TOPICS[each.topic])
+        for each in met
+    ]
+    if cause in _STORE and readings.get("damaged", 0) >= _MOSTLY_BAD:
+        fact = "The cache's entries are damaged when they are read back, so they are fetched again."
+        noted.append(Circumstance(fact, "cache_dir= on a sound disk that nothing else writes to", True))
+    if cause == "bandwidth" and found.part and found.part.activity == "first_byte":
+        noted += _of_laps(found.part.source, basis)
+    if setup := facts.setup(ledger):
+        if cause in (*_STORE, "slow_object"):
+            noted += _of_settings(found, setup, readings)
+        if cause in (*_STORE, *_TOPICS["code"], "startup"):
+            noted += [*_of_passes(setup, ledger, facts)] or _of_waste(setup, ledger)
+            noted += _of_idle_steps(basis)
+        if cause in ("bandwidth", "slow_stage"):
+            noted += _of_workers(setup, facts)
+    return noted
+
+
+def _of_bad_samples(cause: str, readings: vitals.Readings, facts: Facts) -> Iterator[Circumstance]:
+    """Whether or not it costs time, since it is data that is not trained on."""
+    if (share := readings.get("skipped", 0)) >= _MANY_BAD:
+        example = f" One error: {found.detail.rstrip('.')}." if (found := facts.first("bad_sample")) else ""
+        change = (
+            "mending what makes those samples fail: on_error='skip' hides it, and they are not trained on"
+        )
+        explains = share >= _MOSTLY_BAD and cause in ("none", "bandwidth", *_TOPICS["code"])
+        yield Circumstance(f"{share:.0%} of the samples fail and are skipped.{example}", change, explains)
+
+
+def _of_settings(found: Blame, setup: LoaderSettings, readings: vitals.Readings) -> Iterator[Circumstance]:
+    """Those that the user has changed, with a way back where the measurements point at one."""
+    activity = found.part.activity if found.part else ""
+    for name, value in setup.changed.items():
+        fact, default = f"It runs with {name}={value}.", f"the default {name}=, in place of {value}"
+        if name == "retry" and "backoff" in value and activity == "backoff":
+            yield Circumstance(fact, default, True)
+        elif name == "read_ahead" and "range_bytes" in value and _is_cut_small(setup, readings, activity):
+            fact = f"Each request asks for only {vitals.amount(setup.range_bytes)}, as {value} has it."
+            yield Circumstance(fact, "the default range_bytes, for fewer and larger requests", True)
+        elif name == "watchdog":
+            change = f"{default}: it replaces just those connections that are slow beside the others"
+            yield Circumstance(fact, change, readings.get("replaced", 0) >= _MOSTLY_BAD)
+        else:
+            yield Circumstance(fact)
+
+
+def _is_cut_small(setup: LoaderSettings, readings: vitals.Readings, activity: str) -> bool:
+    is_by_request = activity in ("first_byte", "throttled", "connect")
+    return is_by_request and setup.range_bytes < min(1.5 * readings.get("read", 0), 1 << 20)
 
 
 def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts) -> Iterator[Circumstance]:
@@ -47,9 +113,26 @@ def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts) -> Iterator[
         yield Circumstance(
             fact, "one iterator for the whole loop: each iter(loader) starts reading anew", True
         )
-    else:
-        change = "one long pass, as over dataset.repeat(), since nothing is read ahead between passes"
-        yield Circumstance(fact, change + "; or a lower shuffle_bytes=" * bool(setup.window_bytes))
+        return
+    change = "one long pass, as over dataset.repeat(), since nothing is read ahead between passes"
+    if setup.window_bytes:
+        fact += f" Each first fills a shuffle window of up to {vitals.amount(setup.window_bytes)}."
+        change += "; or a lower shuffle_bytes="
+    yield Circumstance(fact, change)
+
+
+def _of_laps(source: str, ledger: Ledger) -> Iterator[Circumstance]:
+    own = ledger.of_dataset(source)
+    laps, latency = own.total(metrics.SOURCE_LAPS), vitals.readings_of(own).get("latency", 0.0)
+    if (
+        laps >= _LEAST_PASSES
+        and ledger.total(metrics.LOST_PARTS, source=source) < _TRIPS_A_LAP * latency * laps
+    ):
+        yield Circumstance(
+            f"{source} is tiny: it has been read {laps:,.0f} times, and each lap waits for the store.",
+            f"cache_dir= for {source}, or a local copy of it",
+            True,
+        )
 
 
 def _of_waste(setup: LoaderSettings, ledger: Ledger) -> Iterator[Circumstance]:
@@ -60,5 +143,30 @@ def _of_waste(setup: LoaderSettings, ledger: Ledger) -> Iterator[Circumstance]:
             f"It has read {read / used:,.0f} times the bytes of the samples that it gave: one that a sampler "
             "or a selection asks for comes with its whole row group or compressed shard.",
             "the data as plain tars, whose samples can be read one by one: shardscope rewrite --format tar",
+            True,
+        )
+
+
+def _of_idle_steps(ledger: Ledger) -> Iterator[Circumstance]:
+    for _, (idle, *counts, seconds) in ledger.select(metrics.TRAINER_STEP):
+        if idle >= max(sum(counts) / 2, 20) and seconds - 0.001 * idle > 0.01 * sum(counts) > 0:
+            yield Circumstance(
+                f"The loop did next to nothing with {idle:,.0f} of its {idle + sum(counts):,.0f} batches: it "
+                "asked for the next within 1 ms.",
+                "if it skips batches to resume, load_state_dict() or seek(); if it drops them, a filter()",
+            )
+
+
+def _of_workers(setup: LoaderSettings, facts: Facts) -> Iterator[Circumstance]:
+    busy = facts.all("busy")[:KEPT]
+    least = busy[-1].value if len(busy) >= min(max(setup.workers, 1), KEPT) else 0.0
+    if setup.workers > 1 and busy and busy[0].value >= max(_UNEVEN_TIMES * least, 2.0):
+        loads = words.listed((words.who(each), each.value) for each in busy)
+        at = f", which was last reading {busy[0].url}" if busy[0].url else ""
+        yield Circumstance(
+            f"The work of the {setup.workers} workers is uneven: {loads}. Batches come from each in turn, so "
+            f"the pace is that of {words.who(busy[0])}{at}.",
+            "an even load: shuffle=True if some shards cost more than others; or else look at what differs "
+            "in that worker",
             True,
         )

@@ -32,7 +32,7 @@ def delay_of(found: Blame, ledger: Ledger, facts: Facts) -> Delay | None:
     )
     if (seconds := running + blocked + gil) < _LEAST_SECONDS:
         return None
-    lines, firsts = facts.all("hot_line")[:KEPT], facts.all("first_call")[:KEPT]
+    lines, firsts = facts.hot_lines(part.stage), facts.all("first_call")[:KEPT]
     seen, once = (sum(each.value for each in own) for own in (lines, firsts))
     if seen >= _LEAST_SECONDS and once > 0.6 * seen:
         return Delay("first_call", min(once / seen, 1), firsts[0].line)

@@ -1,24 +1,25 @@
 """The sentences that back a verdict, and name the object, sample, line or worker behind it."""
 
-import itertools
-from bisect import bisect_left
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.breakdown import NOTICEABLE_SHARE
+from shardscope_telemetry import vitals
 from shardscope_telemetry.explain import words
-from shardscope_telemetry.explain.blame import View
+from shardscope_telemetry.explain.blame import Blame, View
 from shardscope_telemetry.explain.code import Delay
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
 from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, counted, megabytes
-from shardscope_telemetry.findings import KEPT, Ending
+from shardscope_telemetry.findings import Ending, shares
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.totals import Stats, by_label, strictest_filter
+from shardscope_telemetry.totals import Stats, by_label, stats_of, strictest_filter
 
 STORE_CAUSES = ("throttled", "outage", "retries", "slow_object", "connecting", "bandwidth")
-_LONG_STEP_TIMES, _LONG_STEP_SECONDS, _REPEATED_STEPS = 5, 0.5, 3
+_LEAST_BATCHES = 10
+_BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
+_STOP_SECONDS, _LEAST_STOPS = 0.1, 3
 
 
 def ending(how: Ending | None) -> str:
@@ -62,6 +63,11 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         return (
             f"There is no room in shared memory (/dev/shm): {misses:,.0f} of the batches took a slower way."
         )
+    if (
+        cause == "cpu"
+        and total(metrics.LOST_PARTS, activity="paused") > total(metrics.TRAINER_LOST, cause=cause) / 2
+    ):
+        return ""
     if cause == "cpu" and (cores := total(metrics.CORES)):
         setup = facts.setup(ledger)
         workers = counted(setup.workers, "worker") if setup else "its workers"
@@ -70,6 +76,11 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         return f"The filter {strictest[0]} drops {strictest[1]:.0%} of what reaches it."
     if cause == "credentials" and (refused := early_refusals(ledger)) and not facts.ending:
         return f"The store refused the keys of {counted(refused, 'request')} before any stated expiry."
+    if cause in ("receiving", "slow_stage") and is_bulky(ledger):
+        size = vitals.amount(vitals.readings_of(ledger)["batch"])
+        return f"A batch is {size} of arrays, which take time to copy."
+    if cause == "receiving" and is_trifling(ledger):
+        return "The batches are tiny, and each has a fixed cost."
     if cause == "receiving":
         return "Unpickling them, and the garbage collection that it sets off, hold the trainer's GIL."
     if cause == "trainer" and (found := facts.first("stepping")):
@@ -80,6 +91,31 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
     if cause == "throttled" and (refused := total(metrics.RETRIES, reason="throttled")):
         return f"The store throttled {refused:,.0f} of {total(metrics.ATTEMPTS):,.0f} requests."
     return ""
+
+
+def is_bulky(ledger: Ledger) -> bool:
+    """Whether moving batches takes much of the waiting, for the size of their arrays."""
+    arrays, objects = (ledger.total(metrics.BATCH_BYTES, kind=each) for each in ("arrays", "objects"))
+    moving = sum(
+        ledger.total(metrics.LOST_PARTS, activity=each) for each in ("collate", "handover", "receive")
+    )
+    is_large = arrays > max(10 * objects, _BULKY_BYTES * ledger.total(metrics.BATCHES))
+    return is_large and moving > ledger.total(metrics.LOST_PARTS) / 2 and ledger.total(metrics.BATCHES) > 0
+
+
+def is_trifling(ledger: Ledger) -> bool:
+    """Whether batches are too small for their content to take long to receive."""
+    return 0 < ledger.total(metrics.BATCH_BYTES) < _TRIFLING_BYTES * ledger.total(metrics.BATCHES)
+
+
+def stops(ledger: Ledger) -> tuple[float, float] | None:
+    """How many long waits there were and their mean, if they are few and yet hold most of the waiting."""
+    bounds, rows = metrics.TRAINER_WAIT.buckets, [row for _, row in ledger.select(metrics.TRAINER_WAIT)]
+    *counts, seconds = map(sum, zip(*rows, strict=True)) if rows else (0,)
+    at = bounds.index(_STOP_SECONDS) + 1
+    long, brief = sum(counts[at:]), sum(map(operator.mul, counts[:at], bounds))  # at most
+    is_uneven = _LEAST_STOPS <= long <= sum(counts) / 8 and brief < seconds / 3
+    return (long, (seconds - brief / 2) / long) if is_uneven else None
 
 
 def _failures(ledger: Ledger) -> dict[str, float]:
@@ -109,11 +145,13 @@ def early_refusals(ledger: Ledger) -> float:
     return 0 if failed_refreshes(ledger) else ledger.total(metrics.RETRIES, reason="auth")
 
 
-def details(cause: str, view: View, stats: Stats, facts: Facts) -> Iterator[str]:
-    ledger, lost = view.ledger, view.lost
+def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -> Iterator[str]:
+    cause, ledger, lost, stats = found.cause, view.ledger, view.lost, stats_of(view.ledger, 0)
     if cause != "none" and lost.causes:
         named = ((CAUSE_NAMES[each], seconds) for each, seconds in lost.causes.items())
         yield f"The waiting went to {words.listed(named)}."
+    if cause not in ("none", "startup") and (few := stops(ledger)):
+        yield f"It came in {few[0]:,.0f} stops of about {few[1]:.1f} s, and most batches were there at once."
     parts, sources = defaultdict[str, float](float), defaultdict[str, float](float)
     for part, seconds in lost.parts.items():
         if part.cause == cause:
@@ -123,23 +161,40 @@ def details(cause: str, view: View, stats: Stats, facts: Facts) -> Iterator[str]
         parts and cause in ("bandwidth", "filter", "slow_sample", "hang")
     ):
         yield f"Within {CAUSE_NAMES[cause]}: {words.listed(parts.items())}."
-    if len(sources) > 1:
+    if sum(each >= 0.05 for each in sources.values()) > 1:
         yield f"By source: {words.listed((name or 'open()', seconds) for name, seconds in sources.items())}."
     is_foreign = any(part.activity in ("computing", "blocked") for part in list(lost.parts)[:1])
     if is_foreign and cause != "none":
         yield "This loader's stages are not timed, so this is an inference from whether it used the CPU."
-    if cause in (*STORE_CAUSES, "cache_disk", "filter"):
-        yield from _storage(ledger, stats)
-    if cause in ("slow_stage", "cpu", "unknown") or (is_foreign and cause != "none"):
-        lines = facts.all("hot_line")[:KEPT]  # as many as a record has, so that the report agrees
-        if (seen := sum(each.value for each in lines)) >= 0.25:
-            hottest = (
-                f"{each.line} ({each.value / seen:.0%})" for each in lines[:3] if each.value >= seen / 10
-            )
-            yield f"The hottest lines: {', '.join(hottest)}."
+    is_opening = any(part.activity == "open" for part in list(lost.parts)[:1])
+    if cause in (*STORE_CAUSES, "cache_disk", "filter") or (cause == "startup" and is_opening):
+        fetched = [f"{stats.bytes_read / 1e6:,.1f} MB read from the store"] * bool(stats.bytes_read)
+        count = ledger.total(metrics.ATTEMPTS, operation="list") * is_opening
+        listings = [f"{count:,.0f} requests for listings"] * bool(count)
+        yield _sentence([*fetched, *listings, *vitals.told(readings, "storage")])
+    if cause in ("slow_stage", "cpu", "receiving", "shared_memory", "filter", "bandwidth"):
+        yield _sentence(vitals.told(readings, "work"))
+    if cause in ("slow_stage", "cpu", "unknown") or (is_foreign and cause != "none") or "" in sources:
+        # A look comes when the GIL is let go, so other stages, such as collation, are seen too often.
+        lines = facts.hot_lines(found.stage if cause == "slow_stage" else None)
+        if sum(each.value for each in lines) >= 0.25:
+            yield f"The hottest lines: {shares(lines)}."
     if cause == "cpu" and (queued := ledger.total(metrics.WORKER_QUEUED)):
         ran = ledger.total(metrics.WORKER_CPU)
         yield f"The workers ran for {words.lasting(ran)} and queued for a core for {words.lasting(queued)}."
+
+
+def _sentence(items: Iterable[str]) -> str:
+    return f"{listed}." if (listed := ", ".join(items)) else ""
+
+
+def changes(cause: str, basis: Ledger, ledger: Ledger) -> str:
+    """`basis` is of the last part of `ledger`'s time."""
+    before = ledger - basis
+    if before.total(metrics.BATCHES) < _LEAST_BATCHES:
+        return ""
+    worse = vitals.worse(vitals.readings_of(basis), vitals.readings_of(before), vitals.topic_of(cause), "was")
+    return worse and f"What has changed: {worse}."
 
 
 def headroom(forecast: Forecast) -> Iterator[str]:
@@ -150,25 +205,6 @@ def headroom(forecast: Forecast) -> Iterator[str]:
             f"Headroom: the loader could feed steps {faster} times as fast. "
             f"It needs {forecast.workers_needed} of its {counted(forecast.workers, 'worker')}."
         )
-
-
-def long_steps(ledger: Ledger, facts: Facts) -> Iterator[str]:
-    bounds = metrics.TRAINER_STEP.buckets
-    for _, (*counts, seconds) in ledger.select(metrics.TRAINER_STEP):
-        median = bisect_left(list(itertools.accumulate(counts)), sum(counts) / 2)
-        # The bound that lies well above most steps, and the least that those beyond it can have taken.
-        at = bisect_left(
-            bounds, max(_LONG_STEP_TIMES * bounds[min(median, len(bounds) - 1)], _LONG_STEP_SECONDS)
-        )
-        least = sum(count * bound for count, bound in zip(counts[at + 1 :], bounds[at:], strict=True))
-        if (many := sum(counts[at + 1 :])) >= _REPEATED_STEPS and least >= NOTICEABLE_SHARE * seconds:
-            yield (
-                f"{many:,.0f} steps took over {bounds[at]:g} s, where most take under {bounds[median]:g} s. "
-                f"That is at least {least / seconds:.0%} of the steps' time: look for a checkpoint, an "
-                "evaluation or logging in the loop."
-            )
-    if (found := facts.first("long_step")) and not facts.first("stepping"):
-        yield f"A step took {words.lasting(found.value)} or more, far longer than most, at {found.line}."
 
 
 def stage_totals(ledger: Ledger) -> Iterator[str]:
@@ -187,17 +223,3 @@ def faults(stats: Stats) -> Iterator[str]:
     }
     if listed := ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count):
         yield listed.capitalize() + "."
-
-
-def _storage(ledger: Ledger, stats: Stats) -> Iterator[str]:
-    facts = []
-    if stats.bytes_read:
-        facts.append(f"{stats.bytes_read / 1e6:,.1f} MB read from the store")
-    if (latency := ledger.mean(metrics.FIRST_BYTE)) is not None:
-        facts.append(f"{latency * 1000:,.0f} ms to the first byte")
-    if (rate := ledger.mean(metrics.STREAM_THROUGHPUT)) is not None:
-        facts.append(f"{rate / 1e6:,.1f} MB/s a connection")
-    if lookups := stats.cache_hits + stats.cache_misses + stats.cache_corrupt:
-        facts.append(f"{stats.cache_hits / lookups:.0%} cache hits")
-    if facts:
-        yield ", ".join(facts) + "."

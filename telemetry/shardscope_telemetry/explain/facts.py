@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.findings import Ending, Finding, Kind, ranked
+from shardscope_telemetry.findings import KEPT, Ending, Finding, Kind, ranked
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Present, Spell
@@ -32,6 +32,10 @@ class Facts:
 
     def first(self, kind: Kind) -> Finding | None:
         return next(iter(self.all(kind)), None)
+
+    def hot_lines(self, stage: str | None = None) -> list[Finding]:
+        """No more than a record has, so that the report agrees."""
+        return [each for each in self.all("hot_line")[:KEPT] if not stage or each.detail in ("", stage)]
 
     def long_call(self, cause: str) -> Finding | None:
         """The one behind the cause "hang" or "slow_sample"."""

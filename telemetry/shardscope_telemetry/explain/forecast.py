@@ -20,7 +20,7 @@ _STEADY = (
     "spill_disk",
     "shared_memory",
 )
-_NO_WORK = ("receive", "run_queue", "startup")
+_NO_WORK = ("receive", "run_queue", "paused", "startup")
 _IDLE_LOOP_WORKERS = 100  # a loop that needs more to keep it fed does next to no work
 
 Scale = Callable[[Part], float]  # what each part would cost, as a share of what it costs now
@@ -33,6 +33,7 @@ class Forecast:
         self._lost = breakdown_of(ledger)
         self._steps = max(self._lost.seconds - self._lost.lost, 1e-9)
         batches = ledger.total(metrics.BATCHES)
+        self.step_seconds = self._steps / max(batches, 1)
         used = batches / (batches + ledger.total(metrics.BATCHES_READY)) if batches else 0.0
         self._work = defaultdict[Part, float](float)
         for labels, (seconds,) in ledger.select(metrics.WORK_SECONDS):

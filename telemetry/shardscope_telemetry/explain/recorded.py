@@ -8,7 +8,7 @@ from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import Diagnosis, judge
 from shardscope_telemetry.record import RankRecord, Sighting
 from shardscope_telemetry.steps import JobLoss, job_loss
-from shardscope_telemetry.totals import member_of
+from shardscope_telemetry.totals import member_of, with_traits
 
 BAD_ENDS = ("failed", "signal", "killed")
 # When one rank dies, the others fail in their collectives, with errors that name no cause.
@@ -18,7 +18,11 @@ _STOPPING_SECONDS = 15.0  # from the last sight of a worker to the close of the 
 
 def loss_of(records: Sequence[RankRecord]) -> JobLoss | None:
     """None if no record has steps, as those of version 1 do not."""
-    members = {each.rank: member_of(each.host, each.ledger, each.steps) for each in records if each.steps}
+    members = {
+        each.rank: with_traits(member_of(each.host, each.ledger, each.steps), each.ledger, each.findings)
+        for each in records
+        if each.steps
+    }
     return job_loss(members) if members else None
 
 

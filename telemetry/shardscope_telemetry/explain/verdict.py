@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
-from shardscope_telemetry.explain import evidence
+from shardscope_telemetry.explain import evidence, loop
 from shardscope_telemetry.explain.advice import advice_for
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, blame, is_noticeable, largest, leading
 from shardscope_telemetry.explain.circumstances import circumstances
@@ -19,11 +19,13 @@ from shardscope_telemetry.mixing import poorly_mixed
 from shardscope_telemetry.present import RECENT_SECONDS, Spell
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.totals import by_label, stats_of
+from shardscope_telemetry.vitals import readings_of
 
 LEAST_SECONDS = 0.01
 _STOPPED_SECONDS = 2.0  # a wait under way that is this long leads the verdict, however well the run has gone
 _DEATH_SECONDS = 300.0
 _WORSE = 1.25  # times
+_OF_THE_PRESENT = ("hot_line", "first_call", "step_line", "busy")
 _MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
 
 
@@ -104,24 +106,36 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
             facts, findings=[e for e in facts.findings if e.is_since(facts.time - RECENT_SECONDS)]
         )
     own = _own(view, facts)
-    lead = _failure(view, facts) or _stopped(view, facts) or _halted(view, facts) or _job(view, facts) or own
-    found = lead.blame
+    lead = _failure(view, facts) or _stopped(view, facts) or _halted(view, facts) or _job(view, facts)
+    lead = lead or _straggling(view, own, facts) or own
+    found, present = lead.blame, facts.present
+    # A change that came within the last minute is judged by the time since, which the rest would dilute.
+    onset = present and present.onset
+    basis = onset if onset and found.cause == breakdown_of(onset).cause else view.ledger
+    of_loop = [*loop.troubles(ledger, facts)]
+    if present and (basis is not ledger or (present.slowdown and found.cause == "none")):
+        kept = [each for each in facts.findings if each.kind not in _OF_THE_PRESENT]
+        facts = replace(facts, findings=kept + [e for e in present.findings if e.kind in _OF_THE_PRESENT])
     causes = [found, *(Blame(each) for each in alarms if each != found.cause)]
     if causes[1:] and found.cause in ORDINARY:
         causes.insert(0, causes.pop(1))
 
     named = [evidence.culprit(each.cause, view.ledger if each is found else ledger, facts) for each in causes]
     sentences = [lead.sentence, named[0]] if causes[0] is found else [named[0], lead.sentence]
-    # A change that came within the last minute is judged by the time since, which the rest would dilute.
-    onset = facts.present and facts.present.onset
-    basis = onset if onset and found.cause == breakdown_of(onset).cause else view.ledger
     forecast, is_calm = Forecast(basis, facts.setup(ledger)), causes == [Blame()] and not facts.ending
     delay, share_now = delay_of(found, basis, facts), breakdown_of(basis).share
     if lead is own and _has_set_in(found, view) and share_now > _WORSE * view.lost.share:
         sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
-    noted = circumstances(found.cause, ledger, facts) if found.share else []
+    noted = circumstances(found, basis, ledger, facts)
     is_explained = any(each.explains for each in noted)
-    sentences += [each.fact for each in noted if each.explains] or [evidence.delayed(delay)]
+    sentences += [
+        evidence.changes(found.cause, basis, ledger) if found.share else "",
+        evidence.delayed(delay),
+    ]
+    sentences += [each.fact for each in noted if each.explains]
+    step_lines = [*loop.lines(facts)] if of_loop or is_calm else []
+    if is_calm and of_loop:
+        sentences, of_loop, step_lines = sentences + of_loop + step_lines, [], []
     lines = [
         f"{lasting(stats.wait_seconds)} of waiting and {lasting(stats.step_seconds)} of training steps, "
         f"over {stats.batches:,} batches.",
@@ -134,14 +148,16 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         ),
         *named[1:],
         *(each.fact for each in noted if not each.explains),
-        *evidence.details(found.cause, view, stats_of(view.ledger, 0), facts),
+        *evidence.details(found, view, readings_of(basis), facts),
         *(evidence.headroom(forecast) if is_calm else ()),
-        *evidence.long_steps(ledger, facts),
+        *of_loop,
+        *step_lines,
+        *loop.longest(facts),
         *evidence.faults(stats),
         *(each.sentence for each in poorly_mixed(ledger)),
     ]
     is_past = found.is_over and facts.is_running and found.cause in (*evidence.STORE_CAUSES, *ORDINARY)
-    advice = [each.change for each in noted if not is_past]
+    advice = [each.change for each in noted if each.change and not is_past]
     advice += [
         line
         for each in causes
@@ -264,14 +280,18 @@ def _job(view: View, facts: Facts) -> _Lead | None:
     # Ranks that agree on an epoch's end wait for each other in the loader too.
     waited = view.lost.lost - view.lost.causes.get("other_rank", 0.0)
     opening = f"The job loses {job.share:.0%} of {'the last minute' if view.is_recent else 'its time'}"
-    if worst.seconds >= 0.7 * job.lost and worst.rank != facts.rank and waited < job.lost / 2:
+    stands_out = worst.seconds >= 0.7 * job.lost
+    unlike = (
+        f" Rank {worst.rank} differs from the rest: {worst.unlike}." if stands_out and worst.unlike else ""
+    )
+    if stands_out and worst.rank != facts.rank and waited < job.lost / 2:
         why = (
             STAGE_NAMES.get(worst.stage, worst.stage)
             if worst.cause == "slow_stage"
             else CAUSE_NAMES[worst.cause]
         )
         sentence = f"{opening} to rank {worst.rank} on {worst.host}, which waits on {why}."
-        return _Lead(Blame("other_rank"), sentence, worst.rank)
+        return _Lead(Blame("other_rank"), sentence + unlike, worst.rank)
     found = blame(cause, view, facts)
     turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""
     when = (
@@ -279,7 +299,19 @@ def _job(view: View, facts: Facts) -> _Lead | None:
         if found.spell and not turns and (view.is_recent or found.is_over)
         else ""
     )
-    return _Lead(found._replace(spell=None) if turns else found, f"{opening} to {found.name}{turns}.{when}")
+    return _Lead(
+        found._replace(spell=None) if turns else found, f"{opening} to {found.name}{turns}.{when}{unlike}"
+    )
+
+
+def _straggling(view: View, own: _Lead, facts: Facts) -> _Lead | None:
+    if own.blame.cause != "none" or not (slow := view.job and view.job.straggler):
+        return None
+    sentence = (
+        f"Data is not the bottleneck, but the steps of rank {slow.rank} on {slow.host} are: the other ranks "
+        f"wait for it in collectives for {slow.share:.0%} of their steps. Its time goes to {slow.lines}."
+    )
+    return _Lead(Blame("trainer" if slow.rank == facts.rank else "other_rank"), sentence)
 
 
 def _alarms(ledger: Ledger, facts: Facts) -> list[str]:

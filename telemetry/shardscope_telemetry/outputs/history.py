@@ -113,6 +113,8 @@ class HistoryOutput(Output):
                 "onset": present.onset and _series(present.onset),
                 "job": present.job,
                 "spells": [each._asdict() for each in present.spells],
+                "findings": [each._asdict() for each in present.findings],
+                "slowdown": present.slowdown,
             },
             "points": [point._asdict() for point in points],
         }

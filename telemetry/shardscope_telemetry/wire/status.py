@@ -19,6 +19,7 @@ STAGES = ("", *STAGE_SECONDS.labels["stage"])
 CODES = {stage: float(code) for code, stage in enumerate(STAGES)}
 STAGE, ENTERED, FOR_KEYS = range(3)
 NO_ITEM, ALL_ITEMS = -1, -2
+FIRST = 0  # the number of a pass's first wait
 _NUMBERS_BYTES = 24
 _URL = struct.Struct(f"{PAGE_BYTES - _NUMBERS_BYTES}s")
 
@@ -63,7 +64,8 @@ class Producer:
     thread: int | None = None
     ready: Callable[[], int] = int  # batches that have arrived and wait for the trainer
     dump_stack: Callable[[], list[Frame]] = list  # see `dumps.fetch`
-    long_step: Callable[[], float] = float  # the seconds of a step under way that is far longer than usual
+    stepping: Callable[[], float] = float  # the seconds of the step under way, if the trainer is in one
+    long_step: Callable[[], float] = float  # the same, if that is far longer than usual
     replaces_dead: bool = False
     ended: bool = False
 
@@ -82,7 +84,7 @@ class Wait(NamedTuple):
     @property
     def is_first(self) -> bool:
         """Of its pass."""
-        return self.key[1] == 0
+        return self.key[1] == FIRST
 
 
 class _Counting(NamedTuple):

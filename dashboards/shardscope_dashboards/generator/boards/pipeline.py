@@ -153,6 +153,12 @@ def _workers() -> list[list[p.Panel]]:
                 p.BYTES,
                 {"least": NOW.gauge(c.MEMORY_AVAILABLE)},
             ),
+            p.breakdown(
+                "Batches from workers",
+                "All ranks together. Arrays are copied, and objects unpickled under the trainer's GIL.",
+                c.BATCH_BYTES,
+                p.BYTE_RATE,
+            ),
             tables.worst_ranks(
                 "Memory runs out in",
                 "Ranks whose workers leak, by the time until their host or cgroup is full.",

@@ -99,7 +99,13 @@ def _speed() -> list[p.Panel]:
         c.READ_BYTES,
         p.BYTE_RATE,
     )
-    return [throughput, *(leading_to_slow_streams(each) for each in graphs)]
+    in_flight = p.breakdown(
+        "Requests in flight",
+        "All ranks together, waiting for their answer or receiving it. A flat top is a limit of read-ahead.",
+        c.REQUEST_SECONDS,
+        p.COUNT,
+    )
+    return [throughput, in_flight, *(leading_to_slow_streams(each) for each in graphs)]
 
 
 def _reads() -> list[list[p.Panel]]:

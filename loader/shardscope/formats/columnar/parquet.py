@@ -23,6 +23,7 @@ from shardscope.plan.cuts import FINEST_STEP, Cut, Cuts
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import TARGET_BYTES
 from shardscope.stream.ranges import GAP_BYTES
+from shardscope_telemetry.emit import events
 
 _MOST_RANGES = 16  # for one microshard, which fetches them in turn
 # parquet-mr before 1.2.9 left a dictionary's header out of a column chunk's length, so pyarrow reads up to
@@ -30,6 +31,7 @@ _MOST_RANGES = 16  # for one microshard, which fetches them in turn
 _OLD_WRITER = re.compile(r"parquet-mr(?! version \d)|parquet-mr version (0\.|1\.[01]\.|1\.2\.[0-8]\b)")
 _OLD_VERSION = "parquet-mr before 1.2.9"
 _UNDERSTATED_BYTES = 100
+_MANY_GROUPS, _TINY_GROUP_BYTES = 32, 32 << 10
 
 
 Footer = dict[str, Any]  # what is noted of one
@@ -130,6 +132,11 @@ class Parquet(ColumnarFormat):
         with blaming_the_file(file.url):
             metadata = parsed_footer(footer)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+            if len(groups) >= _MANY_GROUPS and file.size < len(groups) * _TINY_GROUP_BYTES:
+                fact = (
+                    f"Its Parquet files have tiny row groups, of {metadata.num_rows / len(groups):,.0f} rows."
+                )
+                events.circumstance("", "parsing", fact, "larger row groups: shardscope rewrite makes them")
             paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
             schema = metadata.schema.to_arrow_schema().remove_metadata()
             leaves = range(len(paths)) if file.notes_are_kept else self._wanted(paths, schema)

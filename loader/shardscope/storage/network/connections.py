@@ -34,7 +34,7 @@ from shardscope_telemetry.process import PerProcess
 
 CONNECT_SECONDS = 5.0
 PORTS = {"http": 80, "https": 443}
-_MOST_CONNECTIONS = 512
+MOST_CONNECTIONS = 512
 
 
 class Way(NamedTuple):
@@ -50,7 +50,7 @@ class Way(NamedTuple):
 def most_connections() -> int:
     """How many a process may reasonably hold. They leave three quarters of its open files to others."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _MOST_CONNECTIONS if files == resource.RLIM_INFINITY else min(files // 4, _MOST_CONNECTIONS)
+    return MOST_CONNECTIONS if files == resource.RLIM_INFINITY else min(files // 4, MOST_CONNECTIONS)
 
 
 def _timed(activity: str, attempt: Attempt) -> contextlib.AbstractContextManager[None]:

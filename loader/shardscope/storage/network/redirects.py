@@ -19,6 +19,7 @@ from shardscope.storage.network.answers import Answer
 from shardscope.storage.network.bodies import drain
 from shardscope.storage.network.connections import PORTS
 from shardscope.storage.network.transport import Transport
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.redact import public_url
 
@@ -97,6 +98,9 @@ class Redirects:
             return answer
         if target:
             self._redirecting_hosts.add(host)
+            first, then = (parse_url(each).netloc for each in (url, target))  # without any login
+            fact = f"{first} redirects to {then}, so each new object takes a further request."
+            events.circumstance(stages.clock().dataset, "storage", fact, "URLs that need no redirect")
         if host in self._redirecting_hosts:
             self._targets[url] = target or url
             if len(self._targets) > _MAX_TARGETS:

@@ -1,0 +1,49 @@
+"""Samples where the training loop is while it waits for no batch: in its steps, and between its passes."""
+
+import sys
+import time
+from collections.abc import Collection
+
+from shardscope_telemetry import stacks
+from shardscope_telemetry.findings import COLLECTIVE, Finding, Findings, Kind
+from shardscope_telemetry.garbage import collections
+from shardscope_telemetry.wire.status import Producer
+
+_GARBAGE = "Python's garbage collection"
+
+
+class Loops:
+    def __init__(self, kept: Findings) -> None:
+        self._kept = kept
+        self._looked_at, self._collected = time.perf_counter(), collections.get().seconds()
+        self._latest: tuple[int, str] | None = (
+            None  # the thread that was last seen in a step, and its dataset
+        )
+        self._since_pass = Findings()  # which count only if another pass follows
+
+    def look(self, producers: Collection[Producer]) -> None:
+        now, collected = time.perf_counter(), collections.get().seconds()
+        # Code that holds the GIL delays this look, and is still at the same line when it lets go.
+        seconds, garbage = now - self._looked_at, collected - self._collected
+        self._looked_at, self._collected = now, collected
+        trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
+        for thread, trainer in trainers.items():
+            self._latest = thread, trainer.dataset
+            self._kept.add(_line(thread, "step_line", trainer.dataset, max(seconds - garbage, 0.0)))
+            if garbage:
+                self._kept.add(Finding("step_line", trainer.dataset, garbage, time.time(), line=_GARBAGE))
+        if self._latest is None:
+            return
+        thread, dataset = self._latest
+        if any(each.thread == thread for each in producers):
+            for each in self._since_pass.greatest():
+                self._kept.add(each)
+            self._since_pass = Findings()
+        else:
+            self._since_pass.add(_line(thread, "between_line", dataset, seconds))
+
+
+def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:
+    frames = stacks.frames_of(sys._current_frames().get(thread))
+    detail = COLLECTIVE * stacks.may_await_ranks(frames)
+    return Finding(kind, dataset, seconds, time.time(), line=stacks.users_line(frames), detail=detail)

@@ -1,0 +1,133 @@
+"""A rank's vital signs: what one request, sample or batch is like.
+
+The breakdown says where the time went. Why it went there mostly shows as one of these being worse than it was
+earlier, or than it is on the other ranks.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.ledger import Ledger
+
+Topic = Literal["storage", "work"]
+Readings = Mapping[str, float]  # by the name of the vital
+
+_WORSE_TIMES, _WORSE_SHARE = 2.0, 0.2
+
+
+def amount(size: float) -> str:
+    unit, name = next((each for each in ((1e6, "MB"), (1e3, "kB")) if size >= each[0]), (1, "B"))
+    return f"{size / unit:,.{int(size < 100 * unit and unit > 1)}f} {name}"
+
+
+def brief(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{(seconds < 0.01) + (seconds < 0.001)}f} ms"
+
+
+def _rate(size: float) -> str:
+    return f"{amount(size)}/s"
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def _number(count: float) -> str:
+    return f"{count:,.{int(count < 10 and count % 1 > 0)}f}"
+
+
+class Vital(NamedTuple):
+    """One total for each of another."""
+
+    topic: Topic
+    words: str
+    shown: Callable[[float], str]
+    part: str
+    whole: str
+    # The sign of a change for the worse. 0 where it follows from the waiting as much as it causes it.
+    worse: int = 1
+    least: float = 0.0  # below this it is of no interest
+
+
+VITALS = {
+    "latency": Vital("storage", "{} to the first byte", brief, "asking", "requests", least=0.005),
+    "rate": Vital("storage", "{} a connection", _rate, "large_reads", "receiving", -1),
+    "read": Vital("storage", "{} a read", amount, "fetched", "reads", 0),
+    "at_once": Vital("storage", "{} requests at once", _number, "in_flight", "seconds", 0),
+    "requests": Vital("storage", "{} requests a second", _number, "requests", "seconds", 0),
+    "hits": Vital("storage", "{} cache hits", _share, "hits", "lookups", -1),
+    "damaged": Vital("storage", "{} of cache entries damaged", _share, "damaged", "lookups", least=0.01),
+    "retried": Vital("storage", "{} of requests retried", _share, "retries", "requests", least=0.01),
+    "replaced": Vital(
+        "storage", "{} of requests cut off by the watchdog", _share, "cut", "requests", 1, 0.01
+    ),
+    "cost": Vital("work", "{} of work a sample", brief, "work", "samples"),
+    "stored": Vital("work", "{} read a sample", amount, "read", "samples", 0),
+    "skipped": Vital("work", "{} of samples skipped as bad", _share, "skipped", "tried", least=0.01),
+    "filtered": Vital("work", "{} of samples filtered out", _share, "filtered", "tried", least=0.01),
+    "batch": Vital("work", "{} a batch", amount, "handed_over", "batches", least=1e6),
+}
+
+
+def readings_of(ledger: Ledger) -> Readings:
+    """Those that can be told."""
+    total = ledger.total
+    fetched, reads = total(metrics.READ_BYTES, source="store"), total(metrics.STREAMS)
+    asking, receiving = (total(metrics.REQUEST_SECONDS, phase=each) for each in ("first_byte", "body"))
+    samples, filtered = total(metrics.SAMPLES), total(metrics.SAMPLES_FILTERED)
+    skipped = total(metrics.SAMPLES_SKIPPED) - total(metrics.SAMPLES_SKIPPED, reason="uneven")
+    requests = total(metrics.ATTEMPTS)
+    sums = {
+        "seconds": total(metrics.TRAINER_WAIT) + total(metrics.TRAINER_STEP),
+        "requests": requests,
+        "asking": asking or total(metrics.FIRST_BYTE),  # which is all that an older record has
+        "receiving": receiving,
+        "in_flight": asking + receiving,
+        "fetched": fetched,
+        "large_reads": fetched * (receiving > asking / 4),  # or the bodies were too short to have a rate
+        "reads": reads,
+        "read": total(metrics.READ_BYTES),
+        "lookups": total(metrics.CACHE_LOOKUPS),
+        "hits": total(metrics.CACHE_LOOKUPS, outcome="hit"),
+        "damaged": total(metrics.CACHE_LOOKUPS, outcome="corrupt"),
+        "retries": total(metrics.RETRIES),
+        "cut": total(metrics.RECONNECTS),
+        "work": sum(total(metrics.STAGE_SECONDS, stage=each) for each in ("parse", "transform", "collate")),
+        "samples": samples,
+        "skipped": skipped,
+        "filtered": filtered,
+        "tried": samples + skipped + filtered,
+        "batches": total(metrics.BATCHES),
+        "handed_over": total(metrics.BATCH_BYTES),
+    }
+    return {
+        name: sums[each.part] / sums[each.whole]
+        for name, each in VITALS.items()
+        if sums[each.whole] > 0 and (sums[each.part] > 0 or each.shown is _share)
+    }
+
+
+def told(readings: Readings, topic: Topic) -> Iterator[str]:
+    for name, value in readings.items():
+        if (vital := VITALS[name]).topic == topic and value >= vital.least:
+            yield vital.words.format(vital.shown(value))
+
+
+def worse(readings: Readings, usual: Readings, topic: Topic, then: str) -> str:
+    """Those that are far worse than `usual`, each with the word `then` and its usual value."""
+    found = []
+    for name in (name for name in readings if name in usual and VITALS[name].topic == topic):
+        vital, value, other = VITALS[name], readings[name], usual[name]
+        high, low = (value, other)[:: vital.worse or 1]
+        is_far = high - low >= _WORSE_SHARE if vital.shown is _share else high >= _WORSE_TIMES * low
+        if vital.worse and is_far and high >= vital.least:
+            found.append(f"{vital.words.format(vital.shown(value))} ({then} {vital.shown(other)})")
+    return ", ".join(found)
+
+
+def topic_of(cause: str) -> Topic:
+    is_of_store = cause in ("outage", "slow_object") or any(
+        (each.cause, each.stage) == (cause, "storage") for each in metrics.ACTIVITIES.values()
+    )
+    return "storage" if is_of_store else "work"

@@ -1,0 +1,137 @@
+"""A job is held against its own past, its workers against each other, and a rank against the other ranks."""
+
+import pytest
+
+from shardscope_telemetry import catalogue
+from shardscope_telemetry.explain.facts import Facts
+from shardscope_telemetry.explain.verdict import judge
+from shardscope_telemetry.findings import COLLECTIVE, Finding
+from shardscope_telemetry.steps import Steps, job_loss
+from shardscope_telemetry.totals import member_of, with_traits
+from tests.telemetry.test_verdicts import AUGMENT, HOUR, LATENCY, WEEK, Job, lines_seen
+
+
+def requests(job, count, latency):
+    job.add(catalogue.ATTEMPTS, count, operation="get")
+    return job.add(catalogue.REQUEST_SECONDS, count * latency, phase="first_byte")
+
+
+@pytest.mark.parametrize("age", [100, WEEK])
+def test_what_has_changed_with_the_waiting_is_told_with_what_it_was(age):
+    job = requests(Job(), 1000, 0.02).add(catalogue.CACHE_LOOKUPS, 900, outcome="hit").run(age)
+    job.run(10, 0.6, LATENCY)
+    found = (
+        requests(job, 50, 0.4)
+        .add(catalogue.CACHE_LOOKUPS, 50, outcome="miss")
+        .run(10, 0.6, LATENCY)
+        .verdict()
+    )
+    assert (
+        "What has changed: 400 ms to the first byte (was 20 ms), 0% cache hits (was 100%)." in found.verdict
+    )
+
+
+def test_a_store_that_was_always_far_has_not_changed():
+    job = requests(Job(), 1000, 0.4).run(HOUR).run(10, 0.6, LATENCY)
+    found = requests(job, 50, 0.45).run(10, 0.6, LATENCY).verdict()
+    assert "450 ms to the first byte" in str(found) and "changed" not in str(found)
+
+
+def test_the_hottest_lines_of_a_job_that_turned_slow_are_those_since():
+    job, (old,) = Job(), lines_seen("hot_line", 5000)
+    job.findings = [old]
+    job.run(HOUR).run(4, 0.6)
+    job.findings = [
+        old._replace(value=5001, time=job.now),
+        old._replace(value=30, time=job.now, line="b.py:7 in g"),
+    ]
+    assert "The hottest lines: b.py:7 in g (97%)." in job.run(16, 0.6).verdict(findings=job.findings).evidence
+
+
+@pytest.mark.parametrize("age", [20, WEEK])
+def test_steps_that_have_slowed_are_told_though_nothing_waits(age):
+    found = Job().run(age).run(30, step=2.5).verdict()
+    assert found.cause == "none" and "Steps have slowed from 999 ms to 2," in found.verdict
+
+
+def test_one_long_step_is_no_slowdown():
+    assert "slowed" not in str(Job().run(HOUR).run(2, step=20).run(30).verdict())
+
+
+@pytest.mark.parametrize(
+    ("loads", "is_named"), [((90, 20, 21, 19), True), ((90,), True), ((90, 70, 80, 60), False)]
+)
+def test_a_worker_that_sets_the_pace_is_named_and_no_more_are_advised(loads, is_named):
+    busy = [Finding("busy", "train", each, 100, worker) for worker, each in enumerate(loads)]
+    found = Job(workers=4).run(100, 0.5).verdict(findings=busy)
+    assert ("the pace is that of worker 0" in found.verdict) == is_named
+    assert ("workers would" in str(found)) != is_named
+
+
+def verdicts_of(jobs, findings):
+    members = {}
+    for rank, job in enumerate(jobs):
+        lost = job.ledger.total(catalogue.TRAINER_WAIT)
+        member = member_of(f"node{rank}", job.ledger, [Steps(100, 0.001, 1, [(0, lost, "bandwidth")])])
+        members[rank] = with_traits(member, job.ledger, findings[rank])
+    return [
+        judge(job.ledger, Facts(job=job_loss(members), rank=rank, world_size=len(jobs)))
+        for rank, job in enumerate(jobs)
+    ]
+
+
+def test_every_rank_is_told_how_the_slowest_differs():
+    jobs = [requests(Job(), 100, 0.01).run(100), requests(Job(), 100, 0.3).run(100, 0.5, LATENCY)]
+    for found in verdicts_of([*jobs, jobs[0]], [()] * 3):
+        assert "Rank 1 differs from the rest: 300 ms to the first byte (others: 10 ms)." in found.verdict
+
+
+@pytest.mark.parametrize(
+    ("waits", "named"), [((60, 2, 58), ["other_rank", "trainer", "other_rank"]), ((60, 55, 58), ["none"] * 3)]
+)
+def test_a_rank_that_the_others_await_in_collectives_is_named_with_its_line(waits, named):
+    findings = [
+        [
+            Finding("step_line", "train", each, 100, line="a.py:9 in main", detail=COLLECTIVE),
+            Finding("step_line", "train", 100 - each, 100, line="a.py:5 in log"),
+        ]
+        for each in waits
+    ]
+    found = verdicts_of([Job().run(100)] * 3, findings)
+    assert [each.cause for each in found] == named
+    assert all(
+        ("rank 1 on node1" in e.verdict and "a.py:5 in log (98%)" in e.verdict) == (e.cause != "none")
+        for e in found
+    )
+
+
+def test_samples_that_mostly_fail_lead_the_verdict_with_their_error():
+    job = (
+        Job()
+        .run(100, 0.5)
+        .add(catalogue.SAMPLES, 100)
+        .add(catalogue.SAMPLES_SKIPPED, 600, reason="transform")
+    )
+    found = job.verdict(findings=[Finding("bad_sample", "train", 0, 100, detail="KeyError: 'label'")])
+    assert "86% of the samples fail and are skipped. One error: KeyError: 'label'." in found.verdict
+    assert len(found.advice) == 1 and found.workers_needed is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "advice"),
+    [
+        ("arrays", 2e8, "smaller batches in bytes"),
+        ("objects", 2e7, "a few arrays"),
+        ("objects", 300, "larger batch_size"),
+    ],
+)
+def test_advice_on_receiving_goes_by_what_a_batch_is(kind, size, advice):
+    job = Job().run(100, 0.5, {"cause": "receiving", "activity": "receive"})
+    assert advice in job.add(catalogue.BATCH_BYTES, 100 * size, kind=kind).verdict().advice[0]
+
+
+def test_the_headline_names_enough_parts_to_explain_its_cause():
+    job = Job().run(10, 0.5)
+    for activity in ("parse", "collate"):
+        job.run(9, 0.5, AUGMENT | {"activity": activity, "name": ""})
+    assert job.verdict(is_running=False).verdict.startswith("Waiting on augment and ")
