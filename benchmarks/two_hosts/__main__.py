@@ -52,7 +52,7 @@ def start_store(folder):
 
     wait_for("The store's start", is_ready, 90)
     os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret)
-    os.environ.update(AWS_DEFAULT_REGION="us-east-1")
+    os.environ.update(AWS_DEFAULT_REGION="us-east-1", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     boto3.client("s3").create_bucket(Bucket="bucket")
     corpus.write()
     return store

@@ -51,9 +51,8 @@ def save(path, loader, seen):
 
 
 def main(folder):
-    store, rank, ranks = next(dist.rendezvous("env://"))
-    fresh = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group("gloo", store=fresh, rank=rank, world_size=ranks)
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
 
     loader, seen, checkpoint = make_loader(), np.zeros(corpus.TOKENS, np.uint8), folder / "checkpoint.pt"
     if checkpoint.exists():

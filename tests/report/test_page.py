@@ -214,7 +214,7 @@ def test_a_failed_or_unfinished_object_comes_first(endings, look, tab, name, sha
     result, url = look(endings / name), f"s3://bucket/train/{shard}.tar"
     assert [each["url"] for each in result["broken_objects"]] == [url] and url in tab.text("#verdict")
     assert sections(tab)[:2] == ["verdict", "broken"] and tab.text("#broken td").startswith(f"{url}\n{words}")
-    assert "read_ahead" not in tab.text("main")
+    assert "more reads at once" not in tab.text("main")
 
 
 def test_expired_keys_are_told_as_the_store_saw_them_and_no_shard_is_blamed(endings, look, tab):

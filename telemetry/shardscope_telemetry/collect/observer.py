@@ -72,7 +72,7 @@ class Observer:
         under_way = {wait.key: wait for each in current.passes.copy() if (wait := each())}
         finished = [current.finished_waits.popleft() for _ in range(len(current.finished_waits))]
         unsighted = functools.cache(lambda activity, producer: (0.0, Sight(activity, producer)))
-        for (key, dataset, step, seconds, activity, producer), lost in finished:  # thousands a second
+        for (key, dataset, step, seconds, activity, producer), lost in finished:
             booked, sight = self._seen.pop(key, unsighted(activity, producer))
             if seconds > self._longest[dataset]:
                 self._longest[dataset] = seconds

@@ -34,7 +34,7 @@ from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.findings import ending_of
 from shardscope_telemetry.loaders import LoaderSettings, loaders
 from shardscope_telemetry.process import PerProcess
-from shardscope_telemetry.wire.status import Producer, Wait, live
+from shardscope_telemetry.wire.status import TRIFLE_SECONDS, Producer, Wait, live
 
 T = TypeVar("T")
 
@@ -79,6 +79,7 @@ class _Timer:
         self._live.producers.add(self._own_thread)
         self._live.passes.add(self._wait)
         self._seconds = 0.0  # of the wait or step under way
+        self._unbooked = 0.0  # of waits too short for the observer to take one by one
         self._hidden = 0.0  # waiting that the device worked through, and that no step has taken yet
         self._taken: deque[float] = deque()  # from its steps, by threads that held the GIL to receive batches
         self._asked = self._received = math.inf
@@ -163,7 +164,7 @@ class _Timer:
         number, producer, activity, step = self._number, self.awaited, self.known_activity, self._step()
         seconds, gaps = self.current_wait(), self._line.gaps
         unsure = gaps.unsure_seconds if gaps.open else 0.0
-        if not seconds or number != self._number:
+        if seconds < TRIFLE_SECONDS or number != self._number:
             return None
         key = self._serial, number
         return Wait(key, self._dataset, step, seconds, activity, producer or self._own_thread, unsure)
@@ -201,7 +202,10 @@ class _Timer:
             self._range, self._clock.profiled = None, bool(self._line.waiting)
 
     def _book(self, wait: tuple[Any, ...], counts: bool, lost: float) -> None:
-        self._live.finished_waits.append((wait, lost))
+        self._unbooked += lost
+        if self._unbooked >= TRIFLE_SECONDS or wait[3] >= TRIFLE_SECONDS:
+            self._live.finished_waits.append((wait, self._unbooked))
+            self._unbooked = 0.0
         if counts:
             self._waits.add(lost)
         else:

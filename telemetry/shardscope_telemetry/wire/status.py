@@ -19,6 +19,7 @@ STAGES = ("", *STAGE_SECONDS.labels["stage"])
 CODES = {stage: float(code) for code, stage in enumerate(STAGES)}
 STAGE, ENTERED, FOR_KEYS = range(3)
 NO_ITEM, ALL_ITEMS = -1, -2
+TRIFLE_SECONDS = 1e-4  # a batch that is ready takes a tenth of this, and thousands may come in a second
 FIRST = 0  # the number of a pass's first wait
 _NUMBERS_BYTES = 24
 _URL = struct.Struct(f"{PAGE_BYTES - _NUMBERS_BYTES}s")
