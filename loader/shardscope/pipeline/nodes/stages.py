@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from shardscope.pipeline.items import Item, weight_of
 from shardscope.pipeline.nodes.base import Allotment, Node, Stream
+from shardscope.pipeline.nodes.source import SourceNode
 from shardscope.pipeline.stages import seeding
 from shardscope.pipeline.stages.base import SampleStage, Stage
 from shardscope.pipeline.stages.calls import Skipped
@@ -95,7 +96,7 @@ class _Samples:
         self._is_chunked = not all(isinstance(each.stage, Records) for each in node.stages)
         # Other chunks would end a mix elsewhere, or give stages that draw in turn other random numbers.
         drawing = sum(each.stage.draws for each in node.stages)
-        self._any_size_will_do = node.input.pieces is not None and not node.input.draws and drawing <= 1
+        self._any_size_will_do = self._is_chunked and isinstance(node.input, SourceNode) and drawing <= 1
         self._first_size = 1
         name = node.counted_as
         self._given = None if name is None else context.tally(catalogue.SAMPLES, dataset=name)
@@ -116,10 +117,11 @@ class _Samples:
         taken, (may_occur, are_kept), must_seed = list[Item](), self._node.gaps, self._draws
         size, is_sized = (self._first_size, False) if self._is_chunked else (count, True)
         while wanted := min(count - len(taken), size):
-            serial, items, weights = self._input.serial + 1, self._input.take(wanted), []
+            items, weights = self._input.take(wanted), []
             has_ended = len(items) < wanted
             if items and must_seed:
-                seeding.seed(serial, 0)
+                later = len(items) - 1 if self._any_size_will_do else 0  # so the size changes no seed
+                seeding.seed(self._input.serial - later, 0)
                 must_seed = self._node.input.draws
             for runner in self._runners:
                 if not items:
