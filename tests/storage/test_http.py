@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import shardscope
+from shardscope.storage.network import connections
 from shardscope.storage.rate_limits import seconds_to_wait
 from shardscope_telemetry.redact import public_url, redact
+from tests.support import wait_until
 
 DATA = random.Random(0).randbytes(3 << 20)
 SMALL_RANGES = {"read_ahead": shardscope.ReadAhead(range_bytes=256 << 10), "watchdog": False}
@@ -199,3 +201,14 @@ def test_connections_are_spread_over_the_addresses(serve, one_name):
     url = one_name(serve(answer), serve(answer), serve(answer))
     assert [read(url) for _ in range(3)] == [b"x"] * 3
     assert len(asked) == 3
+
+
+def test_connections_that_have_lain_idle_are_closed_by_a_request_to_any_server(store, serve, monkeypatch):
+    other = serve(lambda request: request.object(b"other")) + "/a"
+    store.put("s3://bucket/a", DATA)
+    with shardscope.open("s3://bucket/a", **SMALL_RANGES) as file:
+        assert file.read() == DATA
+        assert store.counts().open_connections > 0
+        monkeypatch.setattr(connections, "_IDLE_SECONDS", 0)
+        assert read(other) == b"other"
+        wait_until(lambda: store.counts().open_connections == 0)

@@ -12,6 +12,7 @@ import select
 import socket
 import ssl
 import threading
+import time
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from shardscope_telemetry.process import PerProcess
 CONNECT_SECONDS = 5.0
 PORTS = {"http": 80, "https": 443}
 MOST_CONNECTIONS = 512
+_IDLE_SECONDS = 15.0  # S3 hangs up after about 20, and a gateway may forget a connection without a word
 
 
 class Way(NamedTuple):
@@ -76,6 +78,7 @@ class Connection:
             change = f"{way.server.host} in NO_PROXY, if this machine can reach it without the proxy"
             events.circumstance(stages.clock().dataset, "storage", fact, change)
         self.socket: Any = dialer.sock
+        self.idle_since = 0.0
         self._address, self._has_other_addresses = dialer.address, dialer.has_other_addresses
         self._plain = getattr(self.socket, "socket", self.socket)  # TLS inside a proxy's TLS wraps the socket
         self._poller = select.poll()
@@ -104,7 +107,10 @@ class Connection:
 
 
 class Pool:
-    """The idle connections of a process. It needs no lock, since each step on a deque is atomic."""
+    """The idle connections of a process. It needs no lock, since each step on a deque is atomic.
+
+    The latest is used first, so those left over from a burst grow old, and any later request closes them.
+    """
 
     def __init__(self) -> None:
         self._idle: dict[Way, deque[Connection]] = {}
@@ -112,6 +118,7 @@ class Pool:
         weakref.finalize(self, _close_all, self._idle)
 
     def take(self, way: Way, attempt: Attempt) -> Connection:
+        self._close_old()
         while connection := _pop(self._idle.get(way)):
             if connection.suits(attempt):
                 return connection
@@ -119,6 +126,7 @@ class Pool:
         return Connection(way, attempt)
 
     def give_back(self, way: Way, connection: Connection) -> None:
+        connection.idle_since = time.monotonic()
         self._idle.setdefault(way, deque()).append(connection)
         kept = list(self._idle.values())
         if sum(map(len, kept)) > self._most and (surplus := _pop(max(kept, key=len))):
@@ -126,6 +134,13 @@ class Pool:
 
     def close_idle(self, way: Way) -> None:
         _close_all({way: self._idle.get(way, deque())})
+
+    def _close_old(self) -> None:
+        since = time.monotonic() - _IDLE_SECONDS
+        for idle in filter(None, list(self._idle.values())):
+            with contextlib.suppress(IndexError):  # none is left
+                while idle[0].idle_since < since:
+                    idle.popleft().close()
 
 
 pool = PerProcess(Pool)
