@@ -5,6 +5,10 @@ They read an endless mix of an S3 and a Google bucket, through a filter, a rando
 Rank 0's workers are killed at random. Rank 1's are spared, so that its counts can be exact and a slow leak
 has time to show. Afterwards one process without workers reads the same from a healthy store.
 
+Connections to the store come and go with its faults, so their number says nothing. Instead the ranks rest at
+the end and then read on, and every connection that lay idle meanwhile must be closed. All other descriptors
+are counted, and may not grow.
+
     .venv/bin/python -m benchmarks.soak [SECONDS]
 """
 
@@ -22,11 +26,13 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.parse
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -44,12 +50,18 @@ RANKS = 2
 CORPUS = Corpus("soak", 20_000, shards=8, samples_per_shard=512)
 FAULTS = replace(STORM, key_lifetime=10, per_bytes=8 * 2**20)
 STEP_SECONDS = 0.1
-REST_SECONDS = 10  # longer than a stall or an outage of the issuer
+REST_SECONDS = 16  # longer than a stall, an outage of the issuer, or the life of an idle connection
+STEPS_AFTER_REST = 1000  # at most, without pauses: enough for every worker to make a request
 LOOK_STEPS = 20  # between two looks at what a rank holds
 FEWEST_LOOKS = 25  # to tell whether anything grows
 UNSENT_SECONDS = 1.0  # a worker reports twice a second, so its death loses less than this of its counts
 # How far the last fifth of the run may be above the second: a share, plus an amount.
-GROWTH = {"memory_mb": (0.1, 0), "threads": (0, 4), "descriptors": (0, 4)}
+GROWTH = {"memory_mb": (0.1, 0), "threads": (0, 4), "other_descriptors": (0, 4)}
+
+
+class Held(NamedTuple):
+    amounts: Counter
+    connections: set
 
 
 def is_wanted(sample):
@@ -99,34 +111,53 @@ def train(folder, seconds):
     )
 
     digests, looks, deadline = [], [], time.monotonic() + seconds
-    for batch in loader:
+    batches, ports = iter(loader), {urllib.parse.urlsplit(each).port for each in store["endpoints"].values()}
+    for batch in batches:
         digests.append(digest(batch))
         if len(digests) % LOOK_STEPS == 0:
-            looks.append(_held())
+            looks.append(_held(ports).amounts)
         time.sleep(STEP_SECONDS)
         out_of_time = torch.tensor(int(time.monotonic() > deadline))
         torch.distributed.all_reduce(out_of_time)
         if out_of_time:
-            (folder / "ending").touch()
-            while not (folder / "at-rest").exists():
-                time.sleep(0.1)
-            totals = shardscope.stats().as_dict() | _retries_by_reason(metrics_url)
             break
-    del loader  # ends the refreshing of keys
+    (folder / "ending").touch()
+    while not (folder / "at-rest").exists():
+        time.sleep(0.1)
+    totals = shardscope.stats().as_dict() | _retries_by_reason(metrics_url)
+    idle = unclosed = _held(ports).connections
+    for _ in itertools.islice(batches, STEPS_AFTER_REST):
+        if not (unclosed := unclosed & _held(ports).connections):
+            break
+    del batches, loader  # ends the refreshing of keys
     gc.collect()
     totals |= {name: value for name, value in shardscope.stats().as_dict().items() if "credential" in name}
-    seen = {"digests": digests, "looks": looks, "totals": totals}
+    seen = {
+        "digests": digests,
+        "looks": looks,
+        "totals": totals,
+        "idle": len(idle),
+        "unclosed": len(unclosed),
+    }
     (folder / f"seen-{rank}.json").write_text(json.dumps(seen))
     torch.distributed.destroy_process_group()
 
 
-def _held():
-    held = Counter()
+def _held(store_ports):
+    """By this rank and its workers: the amounts that may not grow, and each connection to the store."""
+    amounts, connections = Counter(), set()
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.Error):  # it was just killed
-            memory = process.memory_info().rss / 1e6
-            held.update(memory_mb=memory, threads=process.num_threads(), descriptors=process.num_fds())
-    return held
+            own = [
+                each for each in process.net_connections() if each.raddr and each.raddr.port in store_ports
+            ]
+            connections.update((process.pid, each.fd, each.laddr) for each in own)
+            amounts.update(
+                memory_mb=process.memory_info().rss / 1e6,
+                threads=process.num_threads(),
+                other_descriptors=process.num_fds() - len(own),
+            )
+    return Held(amounts, connections)
 
 
 def _retries_by_reason(metrics_url):
@@ -189,7 +220,11 @@ def counts_at_rest(folder, stores, done):
 
 def launch(folder, seconds, stores, collector_port):
     for rank, store in enumerate(stores):
-        reaching = {"env": store.env("s3") | store.env("gs"), "issuer": store.issuer_url}
+        reaching = {
+            "env": store.env("s3") | store.env("gs"),
+            "endpoints": store.endpoints,
+            "issuer": store.issuer_url,
+        }
         (folder / f"store-{rank}.json").write_text(json.dumps(reaching))
     env = {
         **os.environ,
@@ -268,6 +303,10 @@ def findings(seen, calm, counts, kills):
     yield seen["totals"]["batches"] == len(calm), f"batches: counted {seen['totals']['batches']:,}"
     yield from count_findings(Counter(seen["totals"]), vars(counts), kills)
     yield from growth_findings(seen["looks"])
+    yield (
+        not seen["unclosed"],
+        f"connections: {seen['unclosed']} of {seen['idle']} idle ones were never closed",
+    )
 
 
 def main():
