@@ -1,7 +1,6 @@
 """What torchrun starts on each node. Its "model" is a count of each token that it has trained on."""
 
 import json
-import os
 import socket
 import sys
 import threading
