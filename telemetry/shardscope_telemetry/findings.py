@@ -24,6 +24,7 @@ Kind = Literal[
     "first_call",  # those of them that were in a worker's first call of that code
     "step_line",  # seconds in which the training loop was seen there, in a step
     "between_line",  # and between two passes
+    "rival",  # the cores that another thread of the trainer's process kept busy; the detail is its name
     "busy",  # seconds for which a worker worked on batches, or waited for their data
     "bad_sample",  # nothing: the detail is its error
     "waiting",  # seconds of the wait under way, whose cause is the detail
@@ -40,7 +41,7 @@ Topic = Literal["storage", "cache", "connections", "credentials", "code", "parsi
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
 ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
-_LATEST_FIRST = ("stall", "death")
+_LATEST_FIRST = ("stall", "death", "rival")
 
 
 class Finding(NamedTuple):
@@ -111,7 +112,7 @@ def _key(finding: Finding) -> object:
         return finding
     subject: object = finding.url, finding.sample, finding.topic, finding.change
     if finding.kind in _OF_A_LINE or finding.kind == "busy":
-        subject = finding.line, finding.worker
+        subject = finding.line, finding.worker, finding.detail
     return finding.kind, finding.dataset, subject
 
 

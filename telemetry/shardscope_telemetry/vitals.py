@@ -13,6 +13,8 @@ from shardscope_telemetry.ledger import Ledger
 Topic = Literal["storage", "work"]
 Readings = Mapping[str, float]  # by the name of the vital
 
+_WORK = {name for name, each in metrics.ACTIVITIES.items() if each.cause == "slow_stage"}
+_FULL_RATE = 5e7  # bytes a second; above it, a connection's rate goes by how busy its worker is
 _WORSE_TIMES, _WORSE_SHARE = 2.0, 0.2
 
 
@@ -78,8 +80,9 @@ def readings_of(ledger: Ledger) -> Readings:
     samples, filtered = total(metrics.SAMPLES), total(metrics.SAMPLES_FILTERED)
     skipped = total(metrics.SAMPLES_SKIPPED) - total(metrics.SAMPLES_SKIPPED, reason="uneven")
     requests = total(metrics.ATTEMPTS)
+    seconds = total(metrics.TRAINER_WAIT) + total(metrics.TRAINER_STEP)
     sums = {
-        "seconds": total(metrics.TRAINER_WAIT) + total(metrics.TRAINER_STEP),
+        "seconds": seconds,
         "requests": requests,
         "asking": asking or total(metrics.FIRST_BYTE),  # which is all that an older record has
         "receiving": receiving,
@@ -93,7 +96,9 @@ def readings_of(ledger: Ledger) -> Readings:
         "damaged": total(metrics.CACHE_LOOKUPS, outcome="corrupt"),
         "retries": total(metrics.RETRIES),
         "cut": total(metrics.RECONNECTS),
-        "work": sum(total(metrics.STAGE_SECONDS, stage=each) for each in ("parse", "transform", "collate")),
+        "work": sum(
+            row[0] for labels, row in ledger.select(metrics.WORK_SECONDS) if labels["activity"] in _WORK
+        ),
         "samples": samples,
         "skipped": skipped,
         "filtered": filtered,
@@ -121,7 +126,7 @@ def worse(readings: Readings, usual: Readings, topic: Topic, then: str) -> str:
         vital, value, other = VITALS[name], readings[name], usual[name]
         high, low = (value, other)[:: vital.worse or 1]
         is_far = high - low >= _WORSE_SHARE if vital.shown is _share else high >= _WORSE_TIMES * low
-        if vital.worse and is_far and high >= vital.least:
+        if vital.worse and is_far and high >= vital.least and (name != "rate" or value < _FULL_RATE):
             found.append(f"{vital.words.format(vital.shown(value))} ({then} {vital.shown(other)})")
     return ", ".join(found)
 

@@ -90,14 +90,23 @@ class _CountingCollate:
         return bool(clock.dataset) and clock.entered > self._made
 
 
+def _is_look_up(frames: list[stacks.Frame]) -> bool:
+    return any(function == "__getitem__" for _, _, function in frames)
+
+
 def _sampler(dataset: str) -> Callable[[], None]:
     thread, clock, recorder = threading.get_ident(), stages.clock(), runtime.get().recorder
 
     def look() -> None:
         frames = stacks.frames_of(sys._current_frames().get(thread))
         called = list(itertools.takewhile(lambda frame: not frame[0].endswith(_FETCHER), frames))
-        if 0 < len(called) < len(frames) and not clock.stage:  # our own stages have their own sampler
+        # Our own stages have their own sampler, and reads count only where the user's code asks for them.
+        if 0 < len(called) < len(frames) and (
+            not clock.stage or (clock.stage == "storage" and _is_look_up(called))
+        ):
             line = stacks.users_line(called)
-            recorder.add_finding(Finding("hot_line", dataset, periods.LOOK, time.time(), line=line))
+            recorder.add_finding(
+                Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=clock.stage)
+            )
 
     return look

@@ -21,7 +21,7 @@ from shardscope_telemetry.wire.status import Producer, live
 
 _READING = ("first_byte", "body", "storage")
 _FOR_EVERY_RECORD = (*_READING, "hash", "decompress", "parse")
-_MOSTLY_DROPPED = 0.8
+_MOSTLY_DROPPED = 0.5
 _MANY_FAILURES = 2
 _PLAIN = ("startup", "bandwidth", "slow_stage", "unknown")  # causes that a more telling one replaces
 
@@ -118,13 +118,18 @@ class Booking:
     def _cause(self, source: str, activity: str, sight: Sight, waited: float) -> str:
         cause = metrics.ACTIVITIES[activity].cause
         url = self._long_awaited(source, sight) if activity in (*_READING, "retry", "backoff") else ""
-        if url and self._is_slow(url, source):
+        # One failure is chance, however long the pause after it.
+        is_chance = activity == "backoff" and self._recent.retried.count(url) <= _MANY_FAILURES
+        if url and not is_chance and self._is_slow(url, source):
             self._kept.add(Finding("slow_object", self._dataset, waited, time.time(), url=url))
             return "slow_object"
-        # During a pause no one asks, so the store's silence says something only after further attempts.
-        if activity == "retry" or (activity == "backoff" and self._recent.failures[source] >= _MANY_FAILURES):
+        if cause == "retries":
             silence = time.monotonic() - self._recent.bytes_at.get(source, 0.0)
-            return "outage" if causes.is_outage(silence, self._reads(source)) else cause
+            # During a pause no one asks, so the store's silence says something only after further attempts.
+            is_asked = activity == "retry" or self._recent.failures[source] >= _MANY_FAILURES
+            if is_asked and causes.is_outage(silence, self._reads(source)):
+                self._recent.outages.add(source)
+            return "outage" if source in self._recent.outages else cause
         if sight.after_death and cause in _PLAIN:
             return "worker_died"
         if activity in ("handover", "receive") and self._total(metrics.SHARED_MEMORY_MISSES):

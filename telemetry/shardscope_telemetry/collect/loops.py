@@ -1,15 +1,18 @@
 """Samples where the training loop is while it waits for no batch: in its steps, and between its passes."""
 
 import sys
+import threading
 import time
 from collections.abc import Collection
 
-from shardscope_telemetry import stacks
+from shardscope_telemetry import machine, stacks
 from shardscope_telemetry.findings import COLLECTIVE, Finding, Findings, Kind
 from shardscope_telemetry.garbage import collections
+from shardscope_telemetry.redact import redact
 from shardscope_telemetry.wire.status import Producer
 
 _GARBAGE = "Python's garbage collection"
+_THREADS_SECONDS, _BUSY_CORES = 3.0, 0.4
 
 
 class Loops:
@@ -19,6 +22,7 @@ class Loops:
         self._latest: tuple[int, str] | None = (
             None  # the thread that was last seen in a step, and its dataset
         )
+        self._threads, self._threads_at = dict[int, float](), self._looked_at
         self._since_pass = Findings()  # which count only if another pass follows
 
     def look(self, producers: Collection[Producer]) -> None:
@@ -34,6 +38,8 @@ class Loops:
                 self._kept.add(Finding("step_line", trainer.dataset, garbage, time.time(), line=_GARBAGE))
         if self._latest is None:
             return
+        if now - self._threads_at >= _THREADS_SECONDS:
+            self._find_rivals(now, {self._latest[0], *(each.thread for each in producers)}, self._latest[1])
         thread, dataset = self._latest
         if any(each.thread == thread for each in producers):
             for each in self._since_pass.greatest():
@@ -41,6 +47,21 @@ class Loops:
             self._since_pass = Findings()
         else:
             self._since_pass.add(_line(thread, "between_line", dataset, seconds))
+
+    def _find_rivals(self, now: float, trainers: Collection[int | None], dataset: str) -> None:
+        others = [
+            each
+            for each in threading.enumerate()
+            if each.ident not in trainers and not each.name.startswith("shardscope")
+        ]
+        before, self._threads = self._threads, machine.seconds_by_thread() if others else {}
+        seconds, self._threads_at = now - self._threads_at, now
+        for each in (each for each in others if each.native_id in before.keys() & self._threads.keys()):
+            cores = (self._threads[each.native_id or 0] - before[each.native_id or 0]) / seconds
+            if cores >= _BUSY_CORES:
+                self._kept.add(
+                    _line(each.ident or 0, "rival", dataset, cores)._replace(detail=redact(each.name))
+                )
 
 
 def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:

@@ -45,6 +45,8 @@ class Recent:
         self._fresh: set[str] = set()
         self.collections: deque[float] = deque([0.0], maxlen=64)  # the seconds of garbage in some reports
         self.failures = Counter[str]()  # by source, since it last sent bytes
+        self.retried: deque[object] = deque(maxlen=_READS_KEPT)  # the URLs of the latest retries
+        self.outages: set[str] = set()  # sources that are out, or whose reads still pause after it
 
     def take(self, report: Report, at: float) -> float:
         """Returns the seconds of work in it."""
@@ -63,7 +65,14 @@ class Recent:
                     self._fresh.add(labels[0])
                     self._watched[labels[0]] = defaultdict(float)
                 self._watched[labels[0]][_ACTIVITIES_OF_WATCHED[labels[1]]] += row[-1]
+        if self.outages and rows:
+            self.outages &= {source for source, activity, _ in rows if activity in ("retry", "backoff")} | {
+                source for source in self.outages if self.failures[source]
+            }
         self.work.setdefault(report["pid"], Work(at)).take(rows, at)
+        self.retried += (
+            each["attributes"].get("url") for each in report["spans"] if each["name"] == metrics.RETRY.name
+        )
         self._reads += (
             span
             for span in report["spans"]

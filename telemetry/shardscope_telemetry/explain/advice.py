@@ -93,8 +93,9 @@ class _Adviser:
             change = "smaller batches in bytes: narrow dtypes such as uint8, widened or expanded on the GPU"
             yield f"{change}, at half the size", self._if_costing(0.5, "collate", "handover", "receive")
             return
-        # What a stage reads with `open()` has no dataset, and is not read ahead.
-        is_by_stage = cause == "bandwidth" and setup and self._source == ""
+        # What a stage reads with `open()` has no dataset.
+        is_asked = self._source == "" or bool(evidence.reading_lines(self._ledger, self._facts))
+        is_by_stage = cause == "bandwidth" and setup is not None and is_asked
         if cause in ("slow_stage", "cpu") or is_by_stage:
             yield from self._workers_or_cores()
         if cause in ("slow_stage", "cpu"):
@@ -105,7 +106,7 @@ class _Adviser:
                 yield self._cheaper(part)
         elif is_by_stage:
             yield (
-                "the data that a stage reads with open(), stored in the samples or loaded once",
+                "the data that a stage reads for itself, stored in the samples or loaded once",
                 self._cured(),
             )
         elif cause == "bandwidth":
@@ -176,7 +177,7 @@ class _Adviser:
         count = min(needed or most, most)
         stops = evidence.stops(self._ledger)
         if self._cause != "cpu" and forecast.load < (1.2 if stops else 0.9) * setup.workers:
-            ahead = stops[1] / forecast.step_seconds / setup.workers if stops else 0
+            ahead = stops.mean / forecast.step_seconds / setup.workers if stops else 0
             depth = max(4 * setup.prefetch, 8, min(math.ceil(2 * ahead), _MOST_PREFETCHED))
             yield (
                 f"prefetch_factor={depth}: on average the workers about keep up, but batches come unevenly",
@@ -188,6 +189,8 @@ class _Adviser:
             if forecast.is_idle_loop:
                 effect = "be faster, though a loop that does no work will always wait"
             yield f"{counted(count, 'worker')} would {effect}; {have}", left
+        if self._cause == "cpu" and setup.workers > 2 * most:
+            yield f"fewer workers: {most} would do as much, and the rest only queue; {have}", None
         part = min(_MOST_TIMES * cores / max(forecast.cores_needed, 1e-9), 1.0)
         wanted = max(math.ceil(part * forecast.load), setup.workers)
         wanted_cores = math.ceil(round(part * forecast.cores_needed, 2))
@@ -308,6 +311,9 @@ class _Adviser:
             change = "a store that answers sooner, such as a bucket in the same region as this machine"
             yield change, self._if_costing(_NEAR_SECONDS / latency, "first_byte")
         elif not is_latency:
+            if (stored := readings_of(ledger).get("stored", 0)) > _SMALL_OBJECT_BYTES:
+                change = f"fewer bytes than {amount(stored)} a sample, without what training does not use"
+                yield f"{change}: at half the size", self._if_costing(0.5, *reading)
             yield "a faster link or disk for the data: shardscope doctor measures its rate", None
         if not setup.cached:
             change = "cache_dir=, though its gain, and this forecast, hold only from the second epoch on"
@@ -320,6 +326,11 @@ class _Adviser:
         )
         if not self._ledger.total(metrics.STAGE_SECONDS, stage="parse"):
             yield "a shardscope.StreamingDataset, which reads ahead and times each stage", None
+        elif evidence.reading_lines(self._ledger, self._facts):
+            yield (
+                "shardscope.DataLoader(dataset, sampler=) in place of dataset[i], since that reads ahead",
+                None,
+            )
 
     def _quicker_start(self) -> Advice:
         setup = self._setup

@@ -23,8 +23,8 @@ ORDINARY = (
     "unknown",
     "none",
 )
-_NAMED_BY_PART, _TELLING_ACTIVITIES = ("slow_stage", "startup", "connecting"), ("paused", "backoff")
-_OF_ONE_SOURCE = ("bandwidth", "throttled", "outage", "retries", "credentials")
+_NAMED_BY_PART = ("slow_stage", "startup", "connecting")
+_OF_ONE_SOURCE = ("bandwidth", "throttled", "outage", "retries", "credentials", "slow_stage")
 # A loss that came once, or is brief, must be a greater share of the time than a steady one.
 _ONCE_SHARE, _BRIEF_SHARE, _BRIEF_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 1.0, 0.5
 _DIFFERS = 1.25  # times
@@ -87,7 +87,7 @@ def largest(view: View, facts: Facts) -> Blame:
 def blame(cause: str, view: View, facts: Facts) -> Blame:
     part = next((each for each in view.lost.parts if each.cause == cause), None)
     found = Blame(cause, _stage(cause, part, view.ledger), CAUSE_NAMES[cause], view.lost.share_of(cause))
-    if part and (cause in _NAMED_BY_PART or (part.activity in _TELLING_ACTIVITIES and cause != "outage")):
+    if part and (cause in _NAMED_BY_PART or part.activity == "paused"):
         # As many parts as make up most of the cause.
         named, seconds = dict[str, None](), 0.0
         for each, more in view.lost.parts.items():

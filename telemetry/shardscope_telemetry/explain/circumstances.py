@@ -22,7 +22,7 @@ _TOPICS = {
     "code": ("slow_stage", "cpu"),
     "parsing": ("slow_stage", "startup"),
     "cores": ("cpu",),
-    "start": ("startup",),
+    "start": ("startup", "credentials"),
 }
 _LEAST_PASSES, _BRIEF_PASS_BATCHES = 3, 2
 _WASTEFUL_TIMES, _UNEVEN_TIMES, _TRIPS_A_LAP = 3, 2, 3
@@ -83,7 +83,7 @@ def _of_settings(found: Blame, setup: LoaderSettings, readings: vitals.Readings)
     for name, value in setup.changed.items():
         fact, default = f"It runs with {name}={value}.", f"the default {name}=, in place of {value}"
         if name == "retry" and "backoff" in value and activity == "backoff":
-            yield Circumstance(fact, default, True)
+            yield Circumstance(f"Most of that time is the pauses before retries. {fact}", default, True)
         elif name == "read_ahead" and "range_bytes" in value and _is_cut_small(setup, readings, activity):
             fact = f"Each request asks for only {vitals.amount(setup.range_bytes)}, as {value} has it."
             yield Circumstance(fact, "the default range_bytes, for fewer and larger requests", True)

@@ -1,6 +1,5 @@
 """The sentences that back a verdict, and name the object, sample, line or worker behind it."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -11,15 +10,16 @@ from shardscope_telemetry.explain.blame import Blame, View
 from shardscope_telemetry.explain.code import Delay
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
+from shardscope_telemetry.explain.tails import Tail, tail_of
 from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, counted, megabytes
-from shardscope_telemetry.findings import Ending, shares
+from shardscope_telemetry.findings import Ending, Finding, shares
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.totals import Stats, by_label, stats_of, strictest_filter
 
 STORE_CAUSES = ("throttled", "outage", "retries", "slow_object", "connecting", "bandwidth")
 _LEAST_BATCHES = 10
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
-_STOP_SECONDS, _LEAST_STOPS = 0.1, 3
+_STOP_SECONDS = 0.1
 
 
 def ending(how: Ending | None) -> str:
@@ -72,6 +72,10 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         setup = facts.setup(ledger)
         workers = counted(setup.workers, "worker") if setup else "its workers"
         return f"This rank has {counted(cores, 'core')} for {workers}."
+    if cause == "bandwidth" and (lines := reading_lines(ledger, facts)):
+        return (
+            f"Your code makes these reads itself, one at a time and with no read-ahead, at {shares(lines)}."
+        )
     if cause == "filter" and (strictest := strictest_filter(ledger))[0]:
         return f"The filter {strictest[0]} drops {strictest[1]:.0%} of what reaches it."
     if cause == "credentials" and (refused := early_refusals(ledger)) and not facts.ending:
@@ -108,14 +112,17 @@ def is_trifling(ledger: Ledger) -> bool:
     return 0 < ledger.total(metrics.BATCH_BYTES) < _TRIFLING_BYTES * ledger.total(metrics.BATCHES)
 
 
-def stops(ledger: Ledger) -> tuple[float, float] | None:
-    """How many long waits there were and their mean, if they are few and yet hold most of the waiting."""
-    bounds, rows = metrics.TRAINER_WAIT.buckets, [row for _, row in ledger.select(metrics.TRAINER_WAIT)]
-    *counts, seconds = map(sum, zip(*rows, strict=True)) if rows else (0,)
-    at = bounds.index(_STOP_SECONDS) + 1
-    long, brief = sum(counts[at:]), sum(map(operator.mul, counts[:at], bounds))  # at most
-    is_uneven = _LEAST_STOPS <= long <= sum(counts) / 8 and brief < seconds / 3
-    return (long, (seconds - brief / 2) / long) if is_uneven else None
+def stops(ledger: Ledger) -> Tail | None:
+    """The long waits, if they are few and yet hold most of the waiting."""
+    tail = tail_of(ledger, metrics.TRAINER_WAIT, _STOP_SECONDS)
+    return tail if tail and tail.share > 2 / 3 and tail.many <= ledger.total(metrics.BATCHES) / 8 else None
+
+
+def reading_lines(ledger: Ledger, facts: Facts) -> list[Finding]:
+    """Those of the user's code that read from a store, if that is much of the time spent on stores."""
+    lines = [each for each in facts.hot_lines() if each.detail == "storage"]
+    is_much = sum(each.value for each in lines) > ledger.total(metrics.STAGE_SECONDS, stage="storage") / 2
+    return lines if is_much else []
 
 
 def _failures(ledger: Ledger) -> dict[str, float]:
@@ -151,7 +158,7 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
         named = ((CAUSE_NAMES[each], seconds) for each, seconds in lost.causes.items())
         yield f"The waiting went to {words.listed(named)}."
     if cause not in ("none", "startup") and (few := stops(ledger)):
-        yield f"It came in {few[0]:,.0f} stops of about {few[1]:.1f} s, and most batches were there at once."
+        yield f"It came in {few.many:,.0f} stops of about {few.mean:.1f} s; most batches were there at once."
     parts, sources = defaultdict[str, float](float), defaultdict[str, float](float)
     for part, seconds in lost.parts.items():
         if part.cause == cause:
@@ -170,12 +177,16 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
     if cause in (*STORE_CAUSES, "cache_disk", "filter") or (cause == "startup" and is_opening):
         fetched = [f"{stats.bytes_read / 1e6:,.1f} MB read from the store"] * bool(stats.bytes_read)
         count = ledger.total(metrics.ATTEMPTS, operation="list") * is_opening
-        listings = [f"{count:,.0f} requests for listings"] * bool(count)
+        listings = [f"{count:,.0f} listing requests"] * bool(count)
         yield _sentence([*fetched, *listings, *vitals.told(readings, "storage")])
+        if (late := tail_of(ledger, metrics.FIRST_BYTE, 2 * _STOP_SECONDS)) and late.share > 1 / 3:
+            yield f"The store answers unevenly: {late.many:,.0f} requests took {late}."
+    if cause == "credentials":
+        yield f"Keys were asked for {ledger.total(metrics.CREDENTIAL_REFRESHES):,.0f} times."
     if cause in ("slow_stage", "cpu", "receiving", "shared_memory", "filter", "bandwidth"):
         yield _sentence(vitals.told(readings, "work"))
-    if cause in ("slow_stage", "cpu", "unknown") or (is_foreign and cause != "none") or "" in sources:
-        # A look comes when the GIL is let go, so other stages, such as collation, are seen too often.
+    if cause in ("slow_stage", "cpu", "unknown") or (is_foreign and cause != "none"):
+        # A look comes when the GIL is let go, so stages such as collation are seen too often.
         lines = facts.hot_lines(found.stage if cause == "slow_stage" else None)
         if sum(each.value for each in lines) >= 0.25:
             yield f"The hottest lines: {shares(lines)}."

@@ -1,19 +1,20 @@
 """From a rank's totals and facts to a verdict. Pure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
 from shardscope_telemetry.explain import evidence, loop
 from shardscope_telemetry.explain.advice import advice_for
-from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, blame, is_noticeable, largest, leading
+from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, leading
 from shardscope_telemetry.explain.circumstances import circumstances
 from shardscope_telemetry.explain.code import delay_of
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
-from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, lasting, moment
+from shardscope_telemetry.explain.leads import WORSE, earlier, has_set_in, is_on_device, opening, own_waiting
+from shardscope_telemetry.explain.words import lasting
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.mixing import poorly_mixed
 from shardscope_telemetry.present import RECENT_SECONDS, Spell
@@ -21,10 +22,7 @@ from shardscope_telemetry.redact import printable
 from shardscope_telemetry.totals import by_label, stats_of
 from shardscope_telemetry.vitals import readings_of
 
-LEAST_SECONDS = 0.01
-_STOPPED_SECONDS = 2.0  # a wait under way that is this long leads the verdict, however well the run has gone
 _DEATH_SECONDS = 300.0
-_WORSE = 1.25  # times
 _OF_THE_PRESENT = ("hot_line", "first_call", "step_line", "busy")
 _MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
 
@@ -79,14 +77,6 @@ class Diagnosis:
         return "\n".join([self.verdict, *(f"  {line}" for line in self.evidence), *advice])
 
 
-class _Lead(NamedTuple):
-    """What the verdict opens with."""
-
-    blame: Blame
-    sentence: str
-    rank: int | None = None  # another, where that one knows the cause
-
-
 def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     facts, stats = facts or Facts(), stats_of(ledger, 0)
     if not (
@@ -105,9 +95,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         facts = replace(
             facts, findings=[e for e in facts.findings if e.is_since(facts.time - RECENT_SECONDS)]
         )
-    own = _own(view, facts)
-    lead = _failure(view, facts) or _stopped(view, facts) or _halted(view, facts) or _job(view, facts)
-    lead = lead or _straggling(view, own, facts) or own
+    own = own_waiting(view, facts)
+    lead = opening(view, own, facts)
     found, present = lead.blame, facts.present
     # A change that came within the last minute is judged by the time since, which the rest would dilute.
     onset = present and present.onset
@@ -124,7 +113,7 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     sentences = [lead.sentence, named[0]] if causes[0] is found else [named[0], lead.sentence]
     forecast, is_calm = Forecast(basis, facts.setup(ledger)), causes == [Blame()] and not facts.ending
     delay, share_now = delay_of(found, basis, facts), breakdown_of(basis).share
-    if lead is own and _has_set_in(found, view) and share_now > _WORSE * view.lost.share:
+    if lead is own and has_set_in(found, view) and share_now > WORSE * view.lost.share:
         sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
     noted = circumstances(found, basis, ledger, facts)
     is_explained = any(each.explains for each in noted)
@@ -139,10 +128,10 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     lines = [
         f"{lasting(stats.wait_seconds)} of waiting and {lasting(stats.step_seconds)} of training steps, "
         f"over {stats.batches:,} batches.",
-        _MEASURED_ON_DEVICE if _is_on_device(ledger) else "",
+        _MEASURED_ON_DEVICE if is_on_device(ledger) else "",
         *([own.sentence] if lead is not own and own.blame.cause != "none" else []),
         *(
-            _earlier(whole, own.blame, facts)
+            earlier(whole, own.blame, facts)
             if view.is_recent or own.blame.cause not in ("none", whole.lost.cause)
             else ()
         ),
@@ -187,131 +176,6 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         leading=view.lost,
         spells=facts.present.spells if facts.present else (),
     )
-
-
-def _is_on_device(ledger: Ledger) -> bool:
-    return ledger.total(metrics.DEVICE_IDLE) > 0
-
-
-def _own(view: View, facts: Facts) -> _Lead:
-    lost, found, on_device = view.lost, largest(view, facts), _is_on_device(view.ledger)
-    of_time = "of the last minute" if view.is_recent else "of the time"
-    if found.cause == "none":
-        who, now = "the GPU waited for it" if on_device else "the trainer waited", " now" * view.is_recent
-        calm = f"Data is not the bottleneck{now}: {who} {lost.share:.0%} {of_time}."
-        return _Lead(found, "" if evidence.ending(facts.ending) else calm)
-    if lost.lost < LEAST_SECONDS:
-        return _Lead(Blame(), "No verdict yet: there has been too little waiting to tell its cause.")
-    opening = "The GPU is idle, waiting on" if on_device else "Waiting on"
-    rest = f" ({lost.share:.0%} waiting in all)" if lost.share - found.share >= 0.01 else ""
-    sentence = f"{'Waited on' if found.is_over else opening} {found.name} {found.share:.0%} {of_time}{rest}."
-    spell = found.spell
-    if spell and (spell.until or view.is_recent or _has_set_in(found, view)):
-        sentence += f" {_when(spell, facts)}"
-    return _Lead(found, sentence)
-
-
-def _has_set_in(found: Blame, view: View) -> bool:
-    """Whether a good part of the time came before the loss did."""
-    return bool(found.spell and not found.is_over and _WORSE * found.spell.seconds < view.lost.seconds)
-
-
-def _when(spell: Spell, facts: Facts) -> str:
-    since = moment(spell.since, facts.time, facts.is_running and not spell.until)
-    if spell.until:
-        until = moment(spell.until, facts.time, facts.is_running)
-        return f"That is over: it cost {lasting(spell.lost)}, from {since} until {until}."
-    return f"It began at {since}, and has cost {lasting(spell.lost)} since."
-
-
-def _earlier(whole: View, now: Blame, facts: Facts) -> Iterator[str]:
-    lost = whole.lost
-    if lost.share < 0.005:
-        yield "Over the whole run the waiting is under 1%."
-    elif now.cause != "none" or is_noticeable(lost.lost, lost.share):
-        found = blame(lost.cause, whole, facts)
-        when = f" {_when(found.spell, facts)}" if found.spell and found.is_over else ""
-        yield f"Over the whole run the waiting is {lost.share:.0%}, most of it on {found.name}.{when}"
-
-
-def _failure(view: View, facts: Facts) -> _Lead | None:
-    if facts.ending is None or facts.ending.outcome != "failed":
-        return None
-    if (cause := facts.ending.cause) == "none":
-        return _Lead(Blame(), "")
-    found = blame(cause, view, facts)._replace(share=0.0, spell=None)
-    has_stage = cause not in ("memory", "shared_memory", "worker_died")
-    return _Lead(found if has_stage else found._replace(stage="none"), f"The cause is {CAUSE_NAMES[cause]}.")
-
-
-def _stopped(view: View, facts: Facts) -> _Lead | None:
-    wait = facts.first("waiting")
-    if wait is None or wait.value < _STOPPED_SECONDS or wait.detail in (*ORDINARY, "other_rank"):
-        return None
-    found = blame(wait.detail, view, facts)._replace(spell=None)
-    return _Lead(found, f"No batch for {wait.value:.0f} s, because of {found.name}.")
-
-
-def _halted(view: View, facts: Facts) -> _Lead | None:
-    """The trainer, here or on another rank, has stopped asking for batches, or another rank gets none."""
-    step, job = facts.first("stepping"), facts.job
-    if job and job.ranks > 1 and job.halt and facts.is_running:
-        rank, host, cause, seconds = job.halt
-        if rank not in (None, facts.rank):
-            what = "has asked for no batch" if cause == "trainer" else f"waits on {CAUSE_NAMES[cause]}"
-            sentence = f"The job has stood still for {seconds:.0f} s: rank {rank} on {host} {what}."
-            return _Lead(Blame("other_rank"), sentence, rank)
-    if step is None:
-        return None
-    sentence = f"The trainer has asked for no batch for {step.value:.0f} s, far longer than its steps take."
-    return _Lead(
-        Blame("trainer"),
-        sentence + " Nor has any other rank." * bool(job and job.halt and job.halt[0] is None),
-    )
-
-
-def _job(view: View, facts: Facts) -> _Lead | None:
-    """Ranks wait for each other inside their steps, so the job may lose far more than this rank sees."""
-    if (job := view.job) is None or job.ranks < 2 or not job.laggards or not job.lost:
-        return None
-    cause, worst = max(job.causes, key=job.causes.__getitem__), job.laggards[0]
-    if not is_noticeable(job.lost, job.share, is_steady=cause != "startup"):
-        return None
-    # Ranks that agree on an epoch's end wait for each other in the loader too.
-    waited = view.lost.lost - view.lost.causes.get("other_rank", 0.0)
-    opening = f"The job loses {job.share:.0%} of {'the last minute' if view.is_recent else 'its time'}"
-    stands_out = worst.seconds >= 0.7 * job.lost
-    unlike = (
-        f" Rank {worst.rank} differs from the rest: {worst.unlike}." if stands_out and worst.unlike else ""
-    )
-    if stands_out and worst.rank != facts.rank and waited < job.lost / 2:
-        why = (
-            STAGE_NAMES.get(worst.stage, worst.stage)
-            if worst.cause == "slow_stage"
-            else CAUSE_NAMES[worst.cause]
-        )
-        sentence = f"{opening} to rank {worst.rank} on {worst.host}, which waits on {why}."
-        return _Lead(Blame("other_rank"), sentence + unlike, worst.rank)
-    found = blame(cause, view, facts)
-    turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""
-    when = (
-        f" {_when(found.spell, facts)}"
-        if found.spell and not turns and (view.is_recent or found.is_over)
-        else ""
-    )
-    return _Lead(
-        found._replace(spell=None) if turns else found, f"{opening} to {found.name}{turns}.{when}{unlike}"
-    )
-
-
-def _straggling(view: View, own: _Lead, facts: Facts) -> _Lead | None:
-    if own.blame.cause != "none" or not (slow := view.job and view.job.straggler):
-        return None
-    sentence = (
-        f"Data is not the bottleneck, but the steps of rank {slow.rank} on {slow.host} are: the other ranks "
-        f"wait for it in collectives for {slow.share:.0%} of their steps. Its time goes to {slow.lines}."
-    )
-    return _Lead(Blame("trainer" if slow.rank == facts.rank else "other_rank"), sentence)
 
 
 def _alarms(ledger: Ledger, facts: Facts) -> list[str]:
