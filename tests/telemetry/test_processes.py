@@ -96,11 +96,11 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
         import gc, psutil
         from shardscope_telemetry import present, steps, troubles
         from shardscope_telemetry.collect import recent
-        from shardscope_telemetry.outputs import history
+        from shardscope_telemetry.outputs import epochs as past_epochs, history
         from shardscope_telemetry.wire.status import live
         # So that these bounded histories are full after 5 epochs.
         steps.MAX_STEPS, recent._READS_KEPT, history.MAX_POINTS, history._RECENT_SPANS = 8, 2, 4, 4
-        troubles.MOST_FOR_A_RANK = 1
+        troubles.MOST_FOR_A_RANK = past_epochs.MAX_EPOCHS = 1
         present.RECENT_SECONDS = present._MARK_SECONDS = 0.001
         present._MOST_PERIODS, present._FRESH_PERIODS = 2, 1
         url, me = shardscope.observe(0, record=sys.argv[1]), psutil.Process()
@@ -110,6 +110,7 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
                     in_child(stream, f"s3://bucket/{count}-{epoch}-{worker}", 1)
             shardscope.diagnose()
             series = len(page(url).splitlines())
+            gc.collect()  # the recorder lets go of a pass's tallies at the first export after they are freed
             time.sleep(1.2)
             until(lambda: not (live.get().turns or live.get().stays))  # the record has taken them
             until(lambda: not any("request" in thread.name for thread in threading.enumerate()))
