@@ -109,7 +109,8 @@ def test_after_200_epochs_of_fresh_workers_the_rank_is_as_it_was_after_5(tmp_pat
                 for worker in trainer.timed_pass(range(2), "train", epoch):
                     in_child(stream, f"s3://bucket/{count}-{epoch}-{worker}", 1)
             shardscope.diagnose()
-            series = len(page(url).splitlines())
+            # The parts of the lost time appear once brief waits have added up, which may be late.
+            series = sum("trainer_lost_part" not in line for line in page(url).splitlines())
             gc.collect()  # the recorder lets go of a pass's tallies at the first export after they are freed
             time.sleep(1.2)
             until(lambda: not (live.get().turns or live.get().stays))  # the record has taken them
