@@ -246,6 +246,7 @@ ACTIVITIES = {
     "decoder_start": Activity("startup", "startup", "starting the GPU's JPEG decoder"),
     "open": Activity("startup", "startup", "building the dataset"),
     "sampler": Activity("startup", "startup", "the sampler at the start of each epoch"),
+    "seek": Activity("startup", "startup", "seek() preparing the batches that it skips"),
     "startup": Activity("startup", "startup", "worker start-up"),
     # Of another library's loader, only whether it uses the CPU is known.
     "computing": Activity("transform", "slow_stage", "the loader's untimed code"),

@@ -26,7 +26,9 @@ Kind = Literal[
     "between_line",  # and between two passes
     "rival",  # the cores that another thread of the trainer's process kept busy; the detail is its name
     "busy",  # seconds for which a worker worked on batches, or waited for their data
-    "bad_sample",  # nothing: the detail is its error
+    "bad_sample",  # nothing: the detail is the latest such error
+    "failure",  # the same, of a request
+    "key_failure",  # and of an attempt to get keys
     "waiting",  # seconds of the wait under way, whose cause is the detail
     "stuck",  # seconds for which an awaited worker has been at one thing, and still is
     "stall",  # seconds that a hang lasted, or that an overdue batch had been awaited
@@ -41,7 +43,7 @@ Topic = Literal["storage", "cache", "connections", "credentials", "code", "parsi
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
 ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
-_LATEST_FIRST = ("stall", "death", "rival")
+_LATEST_FIRST = ("stall", "death", "rival", "failure")
 
 
 class Finding(NamedTuple):

@@ -11,6 +11,7 @@ class LoaderSettings(NamedTuple):
     """The settings in force, which advice is computed from."""
 
     workers: int = 0
+    unused_workers: int = 0  # of `num_workers`, for want of partitions
     partitions: int | None = None  # this rank's, where the user has fixed their number
     persistent: bool = False
     prefetch: int = 0

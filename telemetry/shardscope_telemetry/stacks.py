@@ -1,12 +1,13 @@
 """Python stacks as one line of text, and the user's own line in them."""
 
+import dis
 import functools
 import itertools
 import re
 import sysconfig
 import traceback
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 
 Frame = tuple[str, int, str]  # file, line, function
 
@@ -16,6 +17,7 @@ _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/autograd/graph.py")
+_OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
 _LIBRARY = re.compile(
     rf"(?:.*/(?:site-packages|dist-packages|loader|telemetry)/|^{re.escape(_STANDARD[0])}/)(\w+)"
@@ -45,6 +47,31 @@ def users_line(frames: Sequence[Frame]) -> str:
             break  # beyond this lies the script that started the loader
         called = called or (None if _is_ours(frame[0]) else frame)
     return as_text([called] if called else frames[:1])
+
+
+def sampled_line(frame: FrameType | None) -> str:
+    """As `users_line`, for a thread that is running.
+
+    It lets another thread look only at a call or at the turn of a loop, so the time of an operator, such as
+    `in` on a long list, shows at the next of those.
+    """
+    line = users_line(frames := frames_of(frame))
+    if frame and line == as_text(frames[:1]) and (operator := _operator_before(frame.f_code, frame.f_lasti)):
+        return f"{line}, or the operator in line {operator}" if operator != frames[0][1] else line
+    return line
+
+
+@functools.lru_cache(maxsize=256)
+def _operator_before(code: CodeType, offset: int) -> int | None:
+    """The line of the first since the last call."""
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    found = None
+    for each in itertools.takewhile(lambda each: each.offset < offset, dis.get_instructions(code)):
+        if each.opname.startswith("CALL"):
+            found = None
+        elif _OPERATOR.match(each.opname):
+            found = found or lines[each.offset]
+    return found
 
 
 def _callee(frames: Sequence[Frame]) -> str:

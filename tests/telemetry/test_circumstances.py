@@ -148,6 +148,7 @@ def test_a_long_pause_after_one_failure_is_no_outage(store, name):
     store.script(store.urls()[0], "reset")
     found = verdict_on(dataset, name)
     assert found.cause == "retries" and "Retry(backoff_seconds=4)" in found.verdict, str(found)
+    assert "The latest failure: " in str(found)
 
 
 @pytest.mark.parametrize(("limit", "fact"), [(None, "no longer found in it"), ("12KiB", "The cache is full")])
@@ -174,10 +175,37 @@ def test_the_time_of_a_sampler_counts_as_waiting(tmp_path, name):
     assert found.verdict.startswith("Waiting on the sampler") and found.wait_seconds >= 1.5, str(found)
 
 
+def test_the_batches_that_seek_skips_count_as_waiting(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name).filter(
+        functools.partial(delayed, 0.1)
+    )
+    began, loader = shardscope.diagnose(name), DataLoader(dataset, 4, collate_fn=len, num_workers=1)
+    loader.seek(3)
+    found = shardscope.diagnose(name, since=began)
+    assert found.verdict.startswith("Waiting on seek()") and "load_state_dict" in found.advice[0], str(found)
+
+
+def test_workers_that_partitions_leave_unused_are_told(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name, partitions=1)
+    found = verdict_on(dataset.map(functools.partial(delayed, 0.2)), name, num_workers=2)
+    assert "only 1 of its 2 workers" in found.verdict and "partitions=" in found.advice[0], str(found)
+
+
 def test_a_line_is_told_with_the_library_that_it_calls(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [8]), name=name)
     found = verdict_on(dataset.map(lambda sample: threading.Event().wait(0.15)), name)
     assert "in <lambda>, calling threading's wait" in str(found)
+
+
+def test_the_time_of_an_operator_is_not_put_on_the_next_call_alone(tmp_path, name):
+    seen = list(range(1_000_000))
+
+    def is_new(sample):
+        found = -1 in seen
+        return bool(not found)
+
+    dataset = StreamingDataset(write_numbers(tmp_path, [120]), name=name).filter(is_new)
+    assert f"or the operator in line {is_new.__code__.co_firstlineno + 1}" in str(verdict_on(dataset, name))
 
 
 def test_the_loops_own_time_is_told_by_line_in_steps_and_between_passes(tmp_path, name):

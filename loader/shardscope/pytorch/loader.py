@@ -213,7 +213,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             passing = Pass(start, self._tracked().job, self._group())
             return passing, self._deliveries(passing, None)
 
-        self._tracked().seek(checks.whole_number("batches", batches), run)
+        with trainer.preparing(self._tracked().dataset.pipeline.name, "seek"):
+            self._tracked().seek(checks.whole_number("batches", batches), run)
 
     def origins(self) -> list[list[Origin]]:
         """For each row of the latest batch, a list with the `Origin` of each sample that it was made of."""

@@ -22,7 +22,8 @@ def describe(loader: DataLoader[Any], tree: Tree, job: Job) -> None:
     partitions, name = len(job.partitions), tree.pipeline.name
     workers, prefetch = min(loader.num_workers, partitions), loader.prefetch_factor or 0
     fixed = partitions if tree.pipeline.partitions else None
-    trainer.describe(name, settings_of(tree, workers, fixed, loader.persistent_workers, prefetch))
+    setup = settings_of(tree, workers, fixed, loader.persistent_workers, prefetch)
+    trainer.describe(name, setup._replace(unused_workers=loader.num_workers - workers))
     note_options(loader, name)
 
 

@@ -72,6 +72,14 @@ class Booking:
         samples = self._total(metrics.SAMPLES) + self._total(metrics.SAMPLES_FILTERED)
         return max(work - without, 0.0) / samples if samples else None
 
+    @functools.cached_property
+    def _lost(self) -> defaultdict[str, float]:
+        """Of late, by activity."""
+        lost = defaultdict[str, float](float)
+        for labels, (seconds,) in self._totals.select(metrics.LOST_PARTS, dataset=self._dataset):
+            lost[labels["activity"]] += seconds
+        return lost
+
     def _divided(self, sight: Sight, waited: float) -> dict[Doing, float]:
         dataset, producer, recent = self._dataset, sight.producer, self._recent
         if sight.activity not in ("", "open"):
@@ -95,9 +103,8 @@ class Booking:
         shares = recent.divide(waited, pids, counts)
         rest = waited - sum(shares.values())
         # A read and the wait that holds it may come at different ticks, so the last minute counts too.
-        lost = functools.partial(self._totals.total, metrics.LOST_PARTS, dataset=dataset)
-        timed = waited - rest + sum(lost(activity=each) for each in _READING)
-        has_timed_reads = timed > 0.01 * (waited + lost())
+        timed = waited - rest + sum(self._lost[each] for each in _READING)
+        has_timed_reads = timed > 0.01 * (waited + sum(self._lost.values()))
         for activity, share in recent.watched(dataset).items():
             own = dataset, "computing" if activity == "blocked" and has_timed_reads else activity, ""
             shares[own] = shares.get(own, 0.0) + rest * share

@@ -1,4 +1,4 @@
-"""Samples where the training loop is while it waits for no batch: in its steps, and between its passes."""
+"""Samples where the training loop is while it waits for no batch: in its steps, and before each pass."""
 
 import sys
 import threading
@@ -9,7 +9,7 @@ from shardscope_telemetry import machine, stacks
 from shardscope_telemetry.findings import COLLECTIVE, Finding, Findings, Kind
 from shardscope_telemetry.garbage import collections
 from shardscope_telemetry.redact import redact
-from shardscope_telemetry.wire.status import Producer
+from shardscope_telemetry.wire.status import Producer, live
 
 _GARBAGE = "Python's garbage collection"
 _THREADS_SECONDS, _BUSY_CORES = 3.0, 0.4
@@ -19,9 +19,6 @@ class Loops:
     def __init__(self, kept: Findings) -> None:
         self._kept = kept
         self._looked_at, self._collected = time.perf_counter(), collections.get().seconds()
-        self._latest: tuple[int, str] | None = (
-            None  # the thread that was last seen in a step, and its dataset
-        )
         self._threads, self._threads_at = dict[int, float](), self._looked_at
         self._since_pass = Findings()  # which count only if another pass follows
 
@@ -32,15 +29,14 @@ class Loops:
         self._looked_at, self._collected = now, collected
         trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
         for thread, trainer in trainers.items():
-            self._latest = thread, trainer.dataset
             self._kept.add(_line(thread, "step_line", trainer.dataset, max(seconds - garbage, 0.0)))
             if garbage:
                 self._kept.add(Finding("step_line", trainer.dataset, garbage, time.time(), line=_GARBAGE))
-        if self._latest is None:
+        if (loop := live.get().loop) is None:
             return
+        thread, dataset = loop
         if now - self._threads_at >= _THREADS_SECONDS:
-            self._find_rivals(now, {self._latest[0], *(each.thread for each in producers)}, self._latest[1])
-        thread, dataset = self._latest
+            self._find_rivals(now, {thread, *(each.thread for each in producers)}, dataset)
         if any(each.thread == thread for each in producers):
             for each in self._since_pass.greatest():
                 self._kept.add(each)

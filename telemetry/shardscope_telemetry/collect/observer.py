@@ -31,6 +31,7 @@ from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import FIRST, Producer, Wait, live
 
 _STORE_STAGES = ("storage", "credentials")
+_FAILURES = (metrics.RETRY.name, metrics.CREDENTIALS_REFRESH.name)
 _MOST_CHARACTERS = 300
 _BRIEF_SECONDS = 0.03
 
@@ -79,7 +80,7 @@ class Observer:
             if lost > booked:
                 self._pieces[dataset].append((step, lost - booked, sight))
             under_way.pop(key, None)
-            if key[1] == FIRST and activity not in ("open", "sampler"):
+            if key[1] == FIRST and activity not in ("open", "sampler", "seek"):
                 self.kept.add(Finding("first_batch", dataset, lost, time.time()))
         for wait in under_way.values():
             self._sight(wait, held_up.get(wait.key), processes)
@@ -181,6 +182,12 @@ class Observer:
         for span in report["spans"]:
             if span["name"] == metrics.WORKER_RESTART.name:
                 self.kept.add(_death(span))
+            elif span["name"] in _FAILURES and (error := span["attributes"].get("cause") or span["error"]):
+                dataset, url = (str(span["attributes"].get(name, "")) for name in ("dataset", "url"))
+                text = str(error)[:_MOST_CHARACTERS]
+                self.kept.add(
+                    Finding("failure" if url else "key_failure", dataset, 0, time.time(), detail=text)
+                )
         for found in self._forgetting.take(report):
             self.kept.add(found)
         if bad := next(

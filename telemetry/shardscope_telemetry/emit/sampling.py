@@ -46,7 +46,7 @@ class Sampler:
                 calls[thread] if calls.get(thread, [0])[0] == place else (place, time.perf_counter())
             )
             items, worker = status.in_hand.items, identity.worker()
-            line = stacks.users_line(stacks.frames_of(sys._current_frames().get(thread)))
+            line = stacks.sampled_line(sys._current_frames().get(thread))
             seen = Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=status.stage)
             self._recorder.add_finding(seen)
             if is_first and worker is not None and status.in_hand.index[0] in (0, ALL_ITEMS):

@@ -118,6 +118,8 @@ class _Clocks:
         self._all: set[StageClock] = set()
         self._used = process_time(), machine.queued_seconds("self"), 0.0
         self._recorder = recorder = runtime.get().recorder
+        if runtime.get().enabled:
+            collections.get()  # which times them from now on
         self._sampler = sampler = Sampler(recorder)
         recorder.samplers.append(
             lambda: sampler.look(

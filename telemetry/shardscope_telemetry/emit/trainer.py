@@ -76,7 +76,9 @@ class _Timer:
         self._range: Any = None
         self.awaited: Producer | None = None
         self.known_activity = ""  # of the wait under way
+        self.is_preparing = False  # and so keeps that activity, whomever it waits for
         self._live.producers.add(self._own_thread)
+        self._live.loop = threading.get_ident(), dataset
         self._live.passes.add(self._wait)
         self._seconds = 0.0  # of the wait or step under way
         self._unbooked = 0.0  # of waits too short for the observer to take one by one
@@ -265,7 +267,7 @@ def unpickling(size: int) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def preparing(dataset: str, activity: Literal["open", "sampler"]) -> Iterator[None]:
+def preparing(dataset: str, activity: Literal["open", "sampler", "seek"]) -> Iterator[None]:
     """Around what comes before a pass, for which the trainer waits as it does for a batch."""
     if runtime.get().rank is None:
         yield
@@ -277,7 +279,7 @@ def preparing(dataset: str, activity: Literal["open", "sampler"]) -> Iterator[No
         events.circumstance(dataset, "start", fact, "building it once, before the loop")
     timer = _Timer(dataset, no_device)
     timer.ask()
-    timer.known_activity = activity
+    timer.known_activity, timer.is_preparing = activity, True
     try:
         yield
     finally:
@@ -296,13 +298,13 @@ def awaited_dataset() -> str:
 
 def awaits(worker: Producer | None, replaces_dead: bool) -> None:
     """The wait under way is for this worker's batch."""
-    if worker and (timer := _waiting_timer()):
+    if worker and (timer := _waiting_timer()) and not timer.is_preparing:
         timer.awaited, timer.known_activity, worker.replaces_dead = worker, "", replaces_dead
 
 
 def waits_for(what: Literal["startup", "other_rank"]) -> None:
     """The wait under way is for no worker in particular."""
-    if timer := _waiting_timer():
+    if (timer := _waiting_timer()) and not timer.is_preparing:
         timer.awaited, timer.known_activity = None, what
 
 

@@ -18,7 +18,7 @@ from shardscope_telemetry.vitals import amount, readings_of
 
 _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
-_MOST_PREFETCHED = 64
+_MOST_PREFETCHED, _MANY_PAGES = 64, 20
 _MOST_TIMES = 8  # the workers or cores that there are; further than that, a forecast is a guess
 _SMALL_OBJECT_BYTES = 256 << 10
 _PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
@@ -145,6 +145,13 @@ class _Adviser:
                 setup._replace(connections=max(setup.connections // 4, 1)), setup.budget_bytes
             )
             yield f"fewer connections than the {setup.connections} that each worker has: {fewer}", None
+        if cause == "throttled" and setup and 0 < setup.object_bytes < _SMALL_OBJECT_BYTES:
+            yield (
+                "fewer and larger objects, by shardscope pack or rewrite: each now takes its own request",
+                None,
+            )
+        if cause == "throttled" and setup and not setup.cached:
+            yield "cache_dir=, so that later epochs make no requests", None
         yield from ((line, self._cured()) for line in _CURES.get(cause, ()))
         yield from self._for_incident()
 
@@ -336,6 +343,17 @@ class _Adviser:
         setup = self._setup
         if self._part.activity == "open":
             yield "shardscope index, so that a manifest stands in for the listing, if there is none", None
+            if self._ledger.total(metrics.ATTEMPTS, operation="list") >= _MANY_PAGES:
+                yield (
+                    "a narrower prefix or explicit names: all that lies under a pattern's folder is listed",
+                    None,
+                )
+            return
+        if self._part.activity == "seek":
+            yield (
+                "resuming with state_dict() and load_state_dict(), which need not read what came before",
+                None,
+            )
             return
         if self._part.activity == "sampler":
             yield (

@@ -63,6 +63,23 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
             noted += _of_idle_steps(basis)
         if cause in ("bandwidth", "slow_stage"):
             noted += _of_workers(setup, facts)
+        if cause == "slow_stage" and not (setup.workers or setup.writes):
+            noted.append(
+                Circumstance("With num_workers=0, this runs in the trainer's process, between its steps.")
+            )
+        is_cache_told = any(each.topic == "cache" or each.value for each in met) or readings.get("damaged")
+        if (
+            cause == "bandwidth"
+            and setup.cached
+            and readings.get("hits", 1) < _MOSTLY_BAD
+            and not is_cache_told
+        ):
+            change = (
+                "a cache that is filled before the job, or patience: later epochs find what this one fetches"
+            )
+            noted.append(
+                Circumstance("The cache is cold and still filling, so the data comes from the store.", change)
+            )
     return noted
 
 
@@ -158,6 +175,13 @@ def _of_idle_steps(ledger: Ledger) -> Iterator[Circumstance]:
 
 
 def _of_workers(setup: LoaderSettings, facts: Facts) -> Iterator[Circumstance]:
+    if setup.unused_workers:
+        yield Circumstance(
+            f"It uses only {setup.workers} of its {setup.workers + setup.unused_workers} workers, since "
+            "partitions= leaves this rank no more partitions than that.",
+            "partitions= of at least the ranks times their workers, or no partitions=",
+            True,
+        )
     busy = facts.all("busy")[:KEPT]
     least = busy[-1].value if len(busy) >= min(max(setup.workers, 1), KEPT) else 0.0
     if setup.workers > 1 and busy and busy[0].value >= max(_UNEVEN_TIMES * least, 2.0):

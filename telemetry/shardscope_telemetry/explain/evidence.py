@@ -181,6 +181,11 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
         yield _sentence([*fetched, *listings, *vitals.told(readings, "storage")])
         if (late := tail_of(ledger, metrics.FIRST_BYTE, 2 * _STOP_SECONDS)) and late.share > 1 / 3:
             yield f"The store answers unevenly: {late.many:,.0f} requests took {late}."
+    is_failing = cause in ("throttled", "outage", "retries", "credentials")
+    if is_failing and (
+        failure := (cause == "credentials" and facts.first("key_failure")) or facts.first("failure")
+    ):
+        yield f"The latest failure: {failure.detail.rstrip('.')}."
     if cause == "credentials":
         yield f"Keys were asked for {ledger.total(metrics.CREDENTIAL_REFRESHES):,.0f} times."
     if cause in ("slow_stage", "cpu", "receiving", "shared_memory", "filter", "bandwidth"):

@@ -33,7 +33,7 @@ def troubles(ledger: Ledger, facts: Facts) -> Iterator[str]:
     if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
         yield (
             f"Another {words.lasting(seconds)}, or {seconds / (timed + seconds):.0%} of all the time, passed "
-            f"in the loop's own code between passes, at {shares(between)}."
+            f"in your own code before or between passes, at {shares(between)}."
         )
 
 

@@ -22,6 +22,10 @@ from shardscope_telemetry.redact import printable
 from shardscope_telemetry.totals import by_label, stats_of
 from shardscope_telemetry.vitals import readings_of
 
+_FIND_THE_CHANGE = (
+    "first, finding why a sample costs more than it did: other data, a slower service, or something that the "
+    "code keeps and that grows, which more workers would only put off"
+)
 _DEATH_SECONDS = 300.0
 _OF_THE_PRESENT = ("hot_line", "first_call", "step_line", "busy")
 _MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
@@ -117,10 +121,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
     noted = circumstances(found, basis, ledger, facts)
     is_explained = any(each.explains for each in noted)
-    sentences += [
-        evidence.changes(found.cause, basis, ledger) if found.share else "",
-        evidence.delayed(delay),
-    ]
+    changed = evidence.changes(found.cause, basis, ledger) if found.share else ""
+    sentences += [changed, evidence.delayed(delay)]
     sentences += [each.fact for each in noted if each.explains]
     step_lines = [*loop.lines(facts)] if of_loop or is_calm else []
     if is_calm and of_loop:
@@ -147,6 +149,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     ]
     is_past = found.is_over and facts.is_running and found.cause in (*evidence.STORE_CAUSES, *ORDINARY)
     advice = [each.change for each in noted if each.change and not is_past]
+    if changed and found.cause == "slow_stage" and not (is_past or is_explained):
+        advice.append(_FIND_THE_CHANGE)
     advice += [
         line
         for each in causes

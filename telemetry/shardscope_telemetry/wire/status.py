@@ -104,6 +104,7 @@ class Live:
 
     def __init__(self) -> None:
         self.producers: set[Producer] = set()
+        self.loop: tuple[int, str] | None = None  # the thread that last built or read a dataset, and its name
         self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
         # The fields of a `Wait`, and the seconds that it cost.
         self.finished_waits: deque[tuple[tuple[Any, ...], float]] = deque(maxlen=1 << 16)
