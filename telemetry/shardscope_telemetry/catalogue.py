@@ -307,6 +307,7 @@ CAUSES = (
     *("cache_disk", "spill_disk", "filter", "slow_stage", "slow_sample", "hang", "cpu", "worker_died"),
     *("shared_memory", "receiving", "device_decode", "other_rank", "startup", "unknown"),
 )
+STORE_CAUSES = ("throttled", "outage", "retries", "slow_object", "connecting", "bandwidth")
 TRAINER_LOST = Metric(
     "shardscope_trainer_lost_seconds_total",
     "counter",

@@ -39,7 +39,9 @@ Kind = Literal[
     "first_batch",  # seconds of waiting for the first batches of passes
     "circumstance",  # 1 if the fact in its detail is enough to explain waiting on its topic, or else 0
 ]
-Topic = Literal["storage", "cache", "connections", "credentials", "code", "parsing", "cores", "start"]
+Topic = Literal[
+    "storage", "cache", "misses", "connections", "credentials", "code", "parsing", "cores", "start", "loop"
+]
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
 ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
@@ -113,7 +115,9 @@ def _key(finding: Finding) -> object:
     if finding.kind == "death":
         return finding
     subject: object = finding.url, finding.sample, finding.topic, finding.change
-    if finding.kind in _OF_A_LINE or finding.kind == "busy":
+    if finding.kind == "rival":
+        subject = finding.detail
+    elif finding.kind in _OF_A_LINE or finding.kind == "busy":
         subject = finding.line, finding.worker, finding.detail
     return finding.kind, finding.dataset, subject
 

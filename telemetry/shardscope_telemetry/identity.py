@@ -123,14 +123,19 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: str(each) for name, each in found.items() if each}
 
 
+def device() -> str:
+    """Asking for it never starts CUDA."""
+    return "cuda" if _from_torch("torch.cuda", "is_initialized") else ""
+
+
 def info() -> dict[str, str]:
-    """The labels of `shardscope_info`. Asking for the device never starts CUDA."""
+    """The labels of `shardscope_info`."""
     place = placement()
     return {
         "host": socket.gethostname(),
         "local_rank": str(place.local_rank),
         "world_size": str(place.world_size),
-        "device": "cuda" if _from_torch("torch.cuda", "is_initialized") else "",
+        "device": device(),
         "version": version(),
         "attempt": str(_number("TORCHELASTIC_RESTART_COUNT", 0) + _number("SLURM_RESTART_COUNT", 0)),
     }

@@ -37,7 +37,7 @@ class Loaders:
         self.workers: dict[str, int] = {}
         self.setups: dict[str, LoaderSettings] = {}
         self.options: dict[str, dict[str, int | bool]] = {}  # the arguments that torch's loaders share
-        self.builds = Counter[str]()
+        self.builds = Counter[int]()  # by a hash of the source
         self.parts = defaultdict[str, set[str]](set)  # a mix's datasets, or the loaders inside a watched one
 
     def family(self, dataset: str) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry.breakdown import NOTICEABLE_SHARE, Breakdown, breakdown_of
-from shardscope_telemetry.catalogue import BATCHES
+from shardscope_telemetry.catalogue import BATCHES, TRAINER_STEP
 from shardscope_telemetry.findings import ADDED_UP, Finding, Findings, gained
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import loaders
@@ -69,7 +69,7 @@ class _Mark(NamedTuple):
     totals: Ledger
     job: JobLoss | None
     lost: Breakdown
-    batches: float = 0
+    steps: Mapping[str, tuple[float, float]] = {}  # their seconds and their number, by dataset
     findings: Sequence[Finding] = ()
 
 
@@ -133,7 +133,11 @@ class Past:
 
 
 def _mark(time: float, totals: Ledger, job: JobLoss | None, findings: Sequence[Finding]) -> _Mark:
-    return _Mark(time, totals, job, breakdown_of(totals, in_detail=False), totals.total(BATCHES), findings)
+    steps = {
+        labels["dataset"]: (row[-1], totals.total(BATCHES, **labels))
+        for labels, row in totals.select(TRAINER_STEP)
+    }
+    return _Mark(time, totals, job, breakdown_of(totals, in_detail=False), steps, findings)
 
 
 def _gained(findings: Sequence[Finding], since: _Mark) -> list[Finding]:
@@ -144,19 +148,18 @@ def _gained(findings: Sequence[Finding], since: _Mark) -> list[Finding]:
 
 
 def _slowdown(marks: Sequence[_Mark]) -> tuple[_Mark | None, Slowdown | None]:
-    """The earliest mark since which the steps have always been well slower than they were before it."""
-
-    def step(earlier: _Mark, later: _Mark) -> float:
-        seconds = later.lost.seconds - later.lost.lost - (earlier.lost.seconds - earlier.lost.lost)
-        return seconds / (later.batches - earlier.batches)
-
-    marks = [later for earlier, later in itertools.pairwise(marks) if later.batches > earlier.batches]
-    steps = list(itertools.starmap(step, itertools.pairwise(marks)))
-    for at, mark in enumerate(marks[:-_SLOW_PERIODS]):
-        before = (mark.lost.seconds - mark.lost.lost) / mark.batches
-        is_known = min(mark.batches, marks[-1].batches - mark.batches) >= _LEAST_STEPS
-        if is_known and min(steps[at:]) > max(_SLOWER * before, _LEAST_STEP_SECONDS):
-            return mark, Slowdown(mark.time, before, step(mark, marks[-1]))
+    """The earliest mark since which one loader's steps have always been well slower than before it."""
+    first, last = marks[0].steps, marks[-1].steps
+    loader = max(last, key=lambda name: last[name][0] - first.get(name, (0, 0))[0], default="")
+    totals = [(mark, *mark.steps.get(loader, (0.0, 0.0))) for mark in marks]
+    totals = [later for earlier, later in itertools.pairwise(totals) if later[2] > earlier[2]]
+    steps = [
+        (later[1] - earlier[1]) / (later[2] - earlier[2]) for earlier, later in itertools.pairwise(totals)
+    ]
+    for at, (mark, seconds, count) in enumerate(totals[:-_SLOW_PERIODS]):
+        before, more = seconds / count, totals[-1][2] - count
+        if min(count, more) >= _LEAST_STEPS and min(steps[at:]) > max(_SLOWER * before, _LEAST_STEP_SECONDS):
+            return mark, Slowdown(mark.time, before, (totals[-1][1] - seconds) / more)
     return None, None
 
 

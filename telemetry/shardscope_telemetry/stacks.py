@@ -16,7 +16,7 @@ _PACKAGE = re.compile(r"/(loader|telemetry|site-packages|dist-packages)/shardsco
 _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
-_COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/autograd/graph.py")
+_COLLECTIVES, _BACKWARD = "torch/distributed/distributed_c10d.py", "torch/autograd/graph.py"
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
 _LIBRARY = re.compile(
@@ -82,9 +82,14 @@ def _callee(frames: Sequence[Frame]) -> str:
     return ""
 
 
-def may_await_ranks(frames: Sequence[Frame]) -> bool:
-    """Whether it is in a collective, or in a backward pass, where DDP makes its own."""
-    return any(file.endswith(_COLLECTIVES) for file, _, _ in frames)
+def may_await_ranks(frames: Sequence[Frame], is_on_gpu: bool) -> bool:
+    """Whether it is in a collective. DDP's are in the backward pass, but there a GPU is awaited too."""
+    files = (_COLLECTIVES,) if is_on_gpu else (_COLLECTIVES, _BACKWARD)
+    return any(file.endswith(files) for file, _, _ in frames)
+
+
+def has_users_code(frames: Sequence[Frame]) -> bool:
+    return any(not (_is_ours(file) or _is_library(file)) for file, _, _ in frames)
 
 
 def raising_line(printed: str) -> str:
@@ -100,7 +105,7 @@ def raising_line(printed: str) -> str:
 def called_by_us(frames: Sequence[Frame]) -> list[Frame]:
     """Those within our innermost call, if any of them is the user's own."""
     called = list(itertools.takewhile(lambda frame: not _is_ours(frame[0]), frames))
-    return called if any(not _is_library(file) for file, _, _ in called) else []
+    return called if has_users_code(called) else []
 
 
 def is_on_samples(frames: Sequence[Frame]) -> bool:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardscope_telemetry.vitals import Readings, topic_of, worse
+from shardscope_telemetry.vitals import Readings, side_of, worse
 
 MAX_STEPS = 4096  # for each loader
 
@@ -189,7 +189,7 @@ def _unlike(laggard: Laggard, members: Mapping[int, Member]) -> str:
     )
     known = {name: [each[name] for each in others if name in each] for name in own}
     usual = {name: statistics.median(values) for name, values in known.items() if values}
-    return worse(own, usual, topic_of(laggard.cause), "others:")
+    return worse(own, usual, side_of(laggard.cause), "others:")
 
 
 def _halt(members: Mapping[int, Member]) -> tuple[int | None, str, str, float] | None:

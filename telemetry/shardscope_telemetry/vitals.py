@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.ledger import Ledger
 
-Topic = Literal["storage", "work"]
+Side = Literal["storage", "work"]
 Readings = Mapping[str, float]  # by the name of the vital
 
 _WORK = {name for name, each in metrics.ACTIVITIES.items() if each.cause == "slow_stage"}
@@ -18,7 +18,7 @@ _FULL_RATE = 5e7  # bytes a second; above it, a connection's rate goes by how bu
 _WORSE_TIMES, _WORSE_SHARE = 2.0, 0.2
 
 
-def amount(size: float) -> str:
+def sized(size: float) -> str:
     unit, name = next((each for each in ((1e6, "MB"), (1e3, "kB")) if size >= each[0]), (1, "B"))
     return f"{size / unit:,.{int(size < 100 * unit and unit > 1)}f} {name}"
 
@@ -28,7 +28,7 @@ def brief(seconds: float) -> str:
 
 
 def _rate(size: float) -> str:
-    return f"{amount(size)}/s"
+    return f"{sized(size)}/s"
 
 
 def _share(share: float) -> str:
@@ -42,7 +42,7 @@ def _number(count: float) -> str:
 class Vital(NamedTuple):
     """One total for each of another."""
 
-    topic: Topic
+    side: Side
     words: str
     shown: Callable[[float], str]
     part: str
@@ -55,7 +55,7 @@ class Vital(NamedTuple):
 VITALS = {
     "latency": Vital("storage", "{} to the first byte", brief, "asking", "requests", least=0.005),
     "rate": Vital("storage", "{} a connection", _rate, "large_reads", "receiving", -1),
-    "read": Vital("storage", "{} a read", amount, "fetched", "reads", 0),
+    "read": Vital("storage", "{} a read", sized, "fetched", "reads", 0),
     "at_once": Vital("storage", "{} requests at once", _number, "in_flight", "seconds", 0),
     "requests": Vital("storage", "{} requests a second", _number, "requests", "seconds", 0),
     "hits": Vital("storage", "{} cache hits", _share, "hits", "lookups", -1),
@@ -65,10 +65,10 @@ VITALS = {
         "storage", "{} of requests cut off by the watchdog", _share, "cut", "requests", 1, 0.01
     ),
     "cost": Vital("work", "{} of work a sample", brief, "work", "samples"),
-    "stored": Vital("work", "{} read a sample", amount, "read", "samples", 0),
+    "stored": Vital("work", "{} read a sample", sized, "read", "samples", 0),
     "skipped": Vital("work", "{} of samples skipped as bad", _share, "skipped", "tried", least=0.01),
     "filtered": Vital("work", "{} of samples filtered out", _share, "filtered", "tried", least=0.01),
-    "batch": Vital("work", "{} a batch", amount, "handed_over", "batches", least=1e6),
+    "batch": Vital("work", "{} a batch", sized, "handed_over", "batches", least=1e6),
 }
 
 
@@ -113,16 +113,16 @@ def readings_of(ledger: Ledger) -> Readings:
     }
 
 
-def told(readings: Readings, topic: Topic) -> Iterator[str]:
+def told(readings: Readings, side: Side) -> Iterator[str]:
     for name, value in readings.items():
-        if (vital := VITALS[name]).topic == topic and value >= vital.least:
+        if (vital := VITALS[name]).side == side and value >= vital.least:
             yield vital.words.format(vital.shown(value))
 
 
-def worse(readings: Readings, usual: Readings, topic: Topic, then: str) -> str:
+def worse(readings: Readings, usual: Readings, side: Side, then: str) -> str:
     """Those that are far worse than `usual`, each with the word `then` and its usual value."""
     found = []
-    for name in (name for name in readings if name in usual and VITALS[name].topic == topic):
+    for name in (name for name in readings if name in usual and VITALS[name].side == side):
         vital, value, other = VITALS[name], readings[name], usual[name]
         high, low = (value, other)[:: vital.worse or 1]
         is_far = high - low >= _WORSE_SHARE if vital.shown is _share else high >= _WORSE_TIMES * low
@@ -131,8 +131,5 @@ def worse(readings: Readings, usual: Readings, topic: Topic, then: str) -> str:
     return ", ".join(found)
 
 
-def topic_of(cause: str) -> Topic:
-    is_of_store = cause in ("outage", "slow_object") or any(
-        (each.cause, each.stage) == (cause, "storage") for each in metrics.ACTIVITIES.values()
-    )
-    return "storage" if is_of_store else "work"
+def side_of(cause: str) -> Side:
+    return "storage" if cause in (*metrics.STORE_CAUSES, "cache_disk") else "work"

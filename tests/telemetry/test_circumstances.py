@@ -165,6 +165,31 @@ def test_a_cache_that_is_emptied_is_told_from_one_that_is_full(store, name, tmp_
     assert fact in text and ("no longer found" in text) != ("is full" in text), text
 
 
+def test_reads_that_a_look_gave_up_are_not_taken_for_lost_entries(store, name, tmp_path):
+    for number in range(6):
+        store.put(f"{PREFIX}{number}.jsonl", b"1\n" * 50)
+    dataset = StreamingDataset(PREFIX, name=name, cache_dir=tmp_path)
+    for url in store.urls()[1:]:
+        store.script(url, "hang")
+    next(iter(dataset))
+    store.set_faults(Faults(latency=1.1))
+    time.sleep(1.1)
+    text = str(verdict_on(dataset, name))
+    assert "cold and still filling" in text and "no longer found" not in text, text
+
+
+@pytest.mark.parametrize("is_resuming", [True, False])
+def test_skipping_to_resume_is_told_from_gathering_batches_for_a_step(tmp_path, name, is_resuming):
+    dataset = StreamingDataset(write_numbers(tmp_path, [160]), name=name).map(
+        functools.partial(delayed, 0.01)
+    )
+    began = shardscope.diagnose(name)
+    for step, _ in enumerate(DataLoader(dataset, 1, collate_fn=len)):
+        if step > 150 if is_resuming else step % 40 == 39:
+            time.sleep(0.01)
+    assert ("without working on them" in str(shardscope.diagnose(name, since=began))) == is_resuming
+
+
 def test_the_time_of_a_sampler_counts_as_waiting(tmp_path, name):
     class Slow(list):
         def __iter__(self):

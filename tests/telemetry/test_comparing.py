@@ -54,6 +54,22 @@ def test_steps_that_have_slowed_are_told_though_nothing_waits(age):
     assert found.cause == "none" and "Steps have slowed from 999 ms to 2," in found.verdict
 
 
+def test_quick_validation_does_not_make_training_seem_to_have_slowed():
+    job = (
+        Job()
+        .run(100)
+        .add(catalogue.BATCHES, 1000, dataset="val")
+        .add(catalogue.TRAINER_STEP, 10, dataset="val")
+    )
+    assert "slowed" not in str(job.run(30).verdict())
+
+
+def test_the_workers_of_two_loaders_are_not_held_against_each_other():
+    loads = [("train", 90), ("val", 5)]
+    busy = [Finding("busy", name, each, 100, worker) for name, each in loads for worker in range(2)]
+    assert Job().run(100, 0.5).verdict(findings=busy).workers_needed == 4
+
+
 def test_one_long_step_is_no_slowdown():
     assert "slowed" not in str(Job().run(HOUR).run(2, step=20).run(30).verdict())
 

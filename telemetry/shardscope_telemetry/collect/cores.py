@@ -44,11 +44,10 @@ class Cores:
 
 
 def _used() -> _Used:
-    """With the children that each has waited for, so that brief programs count too."""
     used = {}
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError), (process := psutil.Process(pid)).oneshot():
-            used[pid, process.name()] = sum(process.cpu_times()[:4])
+            used[pid, process.name()] = sum(process.cpu_times()[:2])
     return used
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Collection
 
-from shardscope_telemetry import machine, stacks
+from shardscope_telemetry import identity, machine, stacks
 from shardscope_telemetry.findings import COLLECTIVE, Finding, Findings, Kind
 from shardscope_telemetry.garbage import collections
 from shardscope_telemetry.redact import redact
@@ -36,12 +36,16 @@ class Loops:
             return
         thread, dataset = loop
         if now - self._threads_at >= _THREADS_SECONDS:
-            self._find_rivals(now, {thread, *(each.thread for each in producers)}, dataset)
+            self._find_rivals(
+                now, {thread, threading.main_thread().ident, *(each.thread for each in producers)}, dataset
+            )
         if any(each.thread == thread for each in producers):
             for each in self._since_pass.greatest():
                 self._kept.add(each)
             self._since_pass = Findings()
-        else:
+        elif stacks.has_users_code(
+            stacks.frames_of(sys._current_frames().get(thread))
+        ):  # and is no idle notebook
             self._since_pass.add(_line(thread, "between_line", dataset, seconds))
 
     def _find_rivals(self, now: float, trainers: Collection[int | None], dataset: str) -> None:
@@ -62,5 +66,5 @@ class Loops:
 
 def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:
     frames = stacks.frames_of(sys._current_frames().get(thread))
-    detail = COLLECTIVE * stacks.may_await_ranks(frames)
+    detail = COLLECTIVE * stacks.may_await_ranks(frames, is_on_gpu=bool(identity.device()))
     return Finding(kind, dataset, seconds, time.time(), line=stacks.users_line(frames), detail=detail)

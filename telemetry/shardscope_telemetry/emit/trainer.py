@@ -56,6 +56,7 @@ _serials = itertools.count()
 _latest = PerProcess(dict[str, "_Timer"])  # each loader's pass
 _LEAST_LONG_STEP, _LONG_STEP_TIMES = 5.0, 10
 _MANY_BUILDS = 3
+_IDLE_STEP, _MANY_SKIPPED, _STEPS_IN_A_ROW = 0.001, 32, 3
 _WORTH_TIMING_BYTES = 16 << 10  # of a pickle
 _LONG_FIRST_STEP = 60.0  # it may compile the model
 
@@ -87,6 +88,7 @@ class _Timer:
         self._asked = self._received = math.inf
         self._received_step = 0  # the optimizer step of the batch in hand
         self._drew_on_another = False
+        self._in_a_row = 0  # steps that did some work, until the loop has got going
         events.set_gauge(TRAINER_WAITING, self.current_wait, self, dataset=dataset)
         events.set_gauge(TRAINER_STEPPING, self.current_step, self, dataset=dataset)
 
@@ -236,11 +238,20 @@ class _Timer:
                 )
                 seconds -= taken
             self._steps.add(seconds)
+            if self._in_a_row < _STEPS_IN_A_ROW:
+                self._watch_for_skipping(seconds)
             number = self._live.batches[self._dataset] - 1
             self._live.turns.append(
                 (self._dataset, number, self._asked, self._received, now, self._received_step)
             )
         return now
+
+    def _watch_for_skipping(self, seconds: float) -> None:
+        self._in_a_row = self._in_a_row + 1 if seconds >= _IDLE_STEP else 0
+        if self._in_a_row == _STEPS_IN_A_ROW and (skipped := self._steps.row[0]) >= _MANY_SKIPPED:
+            fact = f"The loop took the first {skipped:,.0f} batches of a pass without working on them."
+            change = "if it skips them to resume, load_state_dict(), which need not read what came before"
+            events.circumstance(self._dataset, "loop", fact, change)
 
     def _charge(self) -> float:
         line, now = self._line, perf_counter()
@@ -272,11 +283,6 @@ def preparing(dataset: str, activity: Literal["open", "sampler", "seek"]) -> Ite
     if runtime.get().rank is None:
         yield
         return
-    builds = loaders.get().builds
-    builds[dataset] += activity == "open"
-    if builds[dataset] >= _MANY_BUILDS:
-        fact = f"The dataset has been built {builds[dataset]:,} times, and finds its files anew each time."
-        events.circumstance(dataset, "start", fact, "building it once, before the loop")
     timer = _Timer(dataset, no_device)
     timer.ask()
     timer.known_activity, timer.is_preparing = activity, True
@@ -284,6 +290,15 @@ def preparing(dataset: str, activity: Literal["open", "sampler", "seek"]) -> Ite
         yield
     finally:
         timer.close(failed=False)
+
+
+def count_build(dataset: str, source: int) -> None:
+    """`source` tells apart datasets of one name."""
+    builds = loaders.get().builds
+    builds[source] += 1
+    if builds[source] >= _MANY_BUILDS:
+        fact = f"The dataset has been built {builds[source]:,} times, and finds its files anew each time."
+        events.circumstance(dataset, "start", fact, "building it once, before the loop")
 
 
 def _waiting_timer() -> _Timer | None:

@@ -14,11 +14,12 @@ from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.totals import by_label
-from shardscope_telemetry.vitals import amount, readings_of
+from shardscope_telemetry.vitals import readings_of, sized
 
 _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 _MOST_PREFETCHED, _MANY_PAGES = 64, 20
+_PREFETCHED_BYTES = 4 << 30  # of a rank, at most
 _MOST_TIMES = 8  # the workers or cores that there are; further than that, a forecast is a guess
 _SMALL_OBJECT_BYTES = 256 << 10
 _PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
@@ -185,7 +186,9 @@ class _Adviser:
         stops = evidence.stops(self._ledger)
         if self._cause != "cpu" and forecast.load < (1.2 if stops else 0.9) * setup.workers:
             ahead = stops.mean / forecast.step_seconds / setup.workers if stops else 0
+            room = _PREFETCHED_BYTES / setup.workers / max(readings_of(self._ledger).get("batch", 0), 1)
             depth = max(4 * setup.prefetch, 8, min(math.ceil(2 * ahead), _MOST_PREFETCHED))
+            depth = max(min(depth, int(room)), setup.prefetch + 1)
             yield (
                 f"prefetch_factor={depth}: on average the workers about keep up, but batches come unevenly",
                 None,
@@ -307,10 +310,10 @@ class _Adviser:
             change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
             yield change, self._if_costing(at_once / wanted / too_slow, *reading)
         if is_latency and 0 < size < _SMALL_OBJECT_BYTES:
-            change = f"shardscope pack, for fewer and larger objects: a read now brings {amount(size)}"
+            change = f"shardscope pack, for fewer and larger objects: a read now brings {sized(size)}"
             if setup.object_bytes > 4 * size:
                 change = (
-                    f"larger reads: one brings {amount(size)} of an object of {amount(setup.object_bytes)}, "
+                    f"larger reads: one brings {sized(size)} of an object of {sized(setup.object_bytes)}, "
                     "as with a sampler, tiny row groups or microshards, or a shuffle without preshuffled="
                 )
             yield change, self._if_costing(0, "first_byte")
@@ -319,7 +322,7 @@ class _Adviser:
             yield change, self._if_costing(_NEAR_SECONDS / latency, "first_byte")
         elif not is_latency:
             if (stored := readings_of(ledger).get("stored", 0)) > _SMALL_OBJECT_BYTES:
-                change = f"fewer bytes than {amount(stored)} a sample, without what training does not use"
+                change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
                 yield f"{change}: at half the size", self._if_costing(0.5, *reading)
             yield "a faster link or disk for the data: shardscope doctor measures its rate", None
         if not setup.cached:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry import vitals
 from shardscope_telemetry.breakdown import breakdown_of
+from shardscope_telemetry.catalogue import STORE_CAUSES
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import Blame
 from shardscope_telemetry.explain.facts import Facts
@@ -13,10 +14,11 @@ from shardscope_telemetry.findings import KEPT
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 
-_STORE = ("bandwidth", "connecting", "retries", "outage", "throttled")
 _TOPICS = {
-    "storage": _STORE,
-    "cache": _STORE,
+    "storage": STORE_CAUSES,
+    "cache": STORE_CAUSES,
+    "misses": STORE_CAUSES,
+    "loop": (*STORE_CAUSES, "slow_stage", "cpu", "receiving"),
     "connections": ("connecting",),
     "credentials": ("credentials",),
     "code": ("slow_stage", "cpu"),
@@ -45,24 +47,25 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
         *(each for each, seconds in lost.causes.items() if cause != "none" and seconds > lost.lost / 3),
     }
     met = [each for each in facts.all("circumstance") if close.intersection(_TOPICS[each.topic])]
+    if readings.get("hits", 1) > 1 - _MOSTLY_BAD:
+        met = [each for each in met if each.topic != "misses"]
     noted = [*_of_bad_samples(cause, readings, facts)]
     noted += [
         Circumstance(each.detail, each.change, each.value > 0 and cause in _TOPICS[each.topic])
         for each in met
     ]
-    if cause in _STORE and readings.get("damaged", 0) >= _MOSTLY_BAD:
+    if cause in STORE_CAUSES and readings.get("damaged", 0) >= _MOSTLY_BAD:
         fact = "The cache's entries are damaged when they are read back, so they are fetched again."
         noted.append(Circumstance(fact, "cache_dir= on a sound disk that nothing else writes to", True))
     if cause == "bandwidth" and found.part and found.part.activity == "first_byte":
         noted += _of_laps(found.part.source, basis)
     if setup := facts.setup(ledger):
-        if cause in (*_STORE, "slow_object"):
+        if cause in STORE_CAUSES:
             noted += _of_settings(found, setup, readings)
-        if cause in (*_STORE, *_TOPICS["code"], "startup"):
+        if cause in (*STORE_CAUSES, *_TOPICS["code"], "startup"):
             noted += [*_of_passes(setup, ledger, facts)] or _of_waste(setup, ledger)
-            noted += _of_idle_steps(basis)
         if cause in ("bandwidth", "slow_stage"):
-            noted += _of_workers(setup, facts)
+            noted += _of_workers(setup, facts.loader(ledger), facts)
         if cause == "slow_stage" and not (setup.workers or setup.writes):
             noted.append(
                 Circumstance("With num_workers=0, this runs in the trainer's process, between its steps.")
@@ -71,6 +74,7 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
         if (
             cause == "bandwidth"
             and setup.cached
+            and setup.passes < _LEAST_PASSES
             and readings.get("hits", 1) < _MOSTLY_BAD
             and not is_cache_told
         ):
@@ -102,7 +106,7 @@ def _of_settings(found: Blame, setup: LoaderSettings, readings: vitals.Readings)
         if name == "retry" and "backoff" in value and activity == "backoff":
             yield Circumstance(f"Most of that time is the pauses before retries. {fact}", default, True)
         elif name == "read_ahead" and "range_bytes" in value and _is_cut_small(setup, readings, activity):
-            fact = f"Each request asks for only {vitals.amount(setup.range_bytes)}, as {value} has it."
+            fact = f"Each request asks for only {vitals.sized(setup.range_bytes)}, as {value} has it."
             yield Circumstance(fact, "the default range_bytes, for fewer and larger requests", True)
         elif name == "watchdog":
             change = f"{default}: it replaces just those connections that are slow beside the others"
@@ -119,12 +123,13 @@ def _is_cut_small(setup: LoaderSettings, readings: vitals.Readings, activity: st
 def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts) -> Iterator[Circumstance]:
     first = sum(each.value for each in facts.all("first_batch"))
     waited = ledger.total(metrics.TRAINER_WAIT)
-    if setup.passes < _LEAST_PASSES or first <= 0.6 * waited:
+    passes = setup.passes - facts.earlier_passes.get(facts.loader(ledger), 0)
+    if passes < _LEAST_PASSES or first <= 0.6 * waited:
         return
-    batches = ledger.total(metrics.BATCHES) / setup.passes
+    batches = ledger.total(metrics.BATCHES) / passes
     fact = (
         f"{min(first / waited, 1):.0%} of the waiting was for the first batch of a pass. "
-        f"There were {setup.passes:,} passes, with a mean of {batches:,.1f} batches."
+        f"There were {passes:,} passes, with a mean of {batches:,.1f} batches."
     )
     if batches <= _BRIEF_PASS_BATCHES:
         yield Circumstance(
@@ -133,7 +138,7 @@ def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts) -> Iterator[
         return
     change = "one long pass, as over dataset.repeat(), since nothing is read ahead between passes"
     if setup.window_bytes:
-        fact += f" Each first fills a shuffle window of up to {vitals.amount(setup.window_bytes)}."
+        fact += f" Each first fills a shuffle window of up to {vitals.sized(setup.window_bytes)}."
         change += "; or a lower shuffle_bytes="
     yield Circumstance(fact, change)
 
@@ -164,17 +169,7 @@ def _of_waste(setup: LoaderSettings, ledger: Ledger) -> Iterator[Circumstance]:
         )
 
 
-def _of_idle_steps(ledger: Ledger) -> Iterator[Circumstance]:
-    for _, (idle, *counts, seconds) in ledger.select(metrics.TRAINER_STEP):
-        if idle >= max(sum(counts) / 2, 20) and seconds - 0.001 * idle > 0.01 * sum(counts) > 0:
-            yield Circumstance(
-                f"The loop did next to nothing with {idle:,.0f} of its {idle + sum(counts):,.0f} batches: it "
-                "asked for the next within 1 ms.",
-                "if it skips batches to resume, load_state_dict() or seek(); if it drops them, a filter()",
-            )
-
-
-def _of_workers(setup: LoaderSettings, facts: Facts) -> Iterator[Circumstance]:
+def _of_workers(setup: LoaderSettings, loader: str, facts: Facts) -> Iterator[Circumstance]:
     if setup.unused_workers:
         yield Circumstance(
             f"It uses only {setup.workers} of its {setup.workers + setup.unused_workers} workers, since "
@@ -182,7 +177,7 @@ def _of_workers(setup: LoaderSettings, facts: Facts) -> Iterator[Circumstance]:
             "partitions= of at least the ranks times their workers, or no partitions=",
             True,
         )
-    busy = facts.all("busy")[:KEPT]
+    busy = [each for each in facts.all("busy") if each.dataset == loader][:KEPT]
     least = busy[-1].value if len(busy) >= min(max(setup.workers, 1), KEPT) else 0.0
     if setup.workers > 1 and busy and busy[0].value >= max(_UNEVEN_TIMES * least, 2.0):
         loads = words.listed((words.who(each), each.value) for each in busy)

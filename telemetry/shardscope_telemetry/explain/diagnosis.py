@@ -21,6 +21,7 @@ class _Mark(NamedTuple):
     totals: Ledger
     job: JobLoss | None
     findings: list[Finding]
+    passes: dict[str, int]
 
 
 def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> Diagnosis:
@@ -42,8 +43,10 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
     rank.settle()
     # All findings, since the greatest of an interval need not be among the greatest of the run.
     place, findings, totals = rank.placement, rank.findings(most=None), rank.totals()
-    now = _Mark(time.time(), totals, rank.job() if place.world_size > 1 else None, findings)
-    then: _Mark = (since and since.mark) or _Mark(0.0, Ledger(), None, [])
+    setups = loaders.get().setups.copy()
+    passes = {name: each.passes for name, each in setups.items()}
+    now = _Mark(time.time(), totals, rank.job() if place.world_size > 1 else None, findings, passes)
+    then: _Mark = (since and since.mark) or _Mark(0.0, Ledger(), None, [], {})
     names = None if dataset is None else loaders.get().family(dataset)
 
     def is_covered(name: str) -> bool:
@@ -53,7 +56,7 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
     new = (each for each in gained(findings, then.findings) if each.is_since(then.time))
     facts = Facts(
         findings=[each for each in new if is_covered(each.dataset)],
-        setups=loaders.get().setups.copy(),
+        setups=setups,
         ending=failure if failure and is_covered(failure.dataset) and failure.time >= then.time else None,
         job=now.job.since(then.job) if now.job and then.job else now.job,
         rank=place.rank,
@@ -61,5 +64,6 @@ def diagnose(dataset: str | None = None, *, since: Diagnosis | None = None) -> D
         time=now.time,
         present=None if since else present.of_dataset(dataset, totals),
         is_running=bool(live.get().passes),
+        earlier_passes=then.passes,
     )
     return dataclasses.replace(judge((totals - then.totals).of_dataset(dataset), facts), mark=now)

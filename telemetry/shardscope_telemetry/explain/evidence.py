@@ -16,7 +16,6 @@ from shardscope_telemetry.findings import Ending, Finding, shares
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.totals import Stats, by_label, stats_of, strictest_filter
 
-STORE_CAUSES = ("throttled", "outage", "retries", "slow_object", "connecting", "bandwidth")
 _LEAST_BATCHES = 10
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
 _STOP_SECONDS = 0.1
@@ -81,7 +80,7 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
     if cause == "credentials" and (refused := early_refusals(ledger)) and not facts.ending:
         return f"The store refused the keys of {counted(refused, 'request')} before any stated expiry."
     if cause in ("receiving", "slow_stage") and is_bulky(ledger):
-        size = vitals.amount(vitals.readings_of(ledger)["batch"])
+        size = vitals.sized(vitals.readings_of(ledger)["batch"])
         return f"A batch is {size} of arrays, which take time to copy."
     if cause == "receiving" and is_trifling(ledger):
         return "The batches are tiny, and each has a fixed cost."
@@ -174,7 +173,7 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
     if is_foreign and cause != "none":
         yield "This loader's stages are not timed, so this is an inference from whether it used the CPU."
     is_opening = any(part.activity == "open" for part in list(lost.parts)[:1])
-    if cause in (*STORE_CAUSES, "cache_disk", "filter") or (cause == "startup" and is_opening):
+    if cause in (*metrics.STORE_CAUSES, "cache_disk", "filter") or (cause == "startup" and is_opening):
         fetched = [f"{stats.bytes_read / 1e6:,.1f} MB read from the store"] * bool(stats.bytes_read)
         count = ledger.total(metrics.ATTEMPTS, operation="list") * is_opening
         listings = [f"{count:,.0f} listing requests"] * bool(count)
@@ -209,7 +208,7 @@ def changes(cause: str, basis: Ledger, ledger: Ledger) -> str:
     before = ledger - basis
     if before.total(metrics.BATCHES) < _LEAST_BATCHES:
         return ""
-    worse = vitals.worse(vitals.readings_of(basis), vitals.readings_of(before), vitals.topic_of(cause), "was")
+    worse = vitals.worse(vitals.readings_of(basis), vitals.readings_of(before), vitals.side_of(cause), "was")
     return worse and f"What has changed: {worse}."
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.findings import KEPT, Ending, Finding, Kind, ranked
+from shardscope_telemetry.findings import KEPT, Ending, Finding, Findings, Kind, ranked
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Present, Spell
@@ -26,6 +26,7 @@ class Facts:
     time: float = 0.0  # when these facts were last updated
     present: Present | None = None
     is_running: bool = False
+    earlier_passes: Mapping[str, int] = field(default_factory=dict)  # before the time covered, by dataset
 
     def all(self, kind: Kind) -> list[Finding]:
         return ranked(each for each in self.findings if each.kind == kind)
@@ -35,7 +36,11 @@ class Facts:
 
     def hot_lines(self, stage: str | None = None) -> list[Finding]:
         """No more than a record has, so that the report agrees."""
-        return [each for each in self.all("hot_line")[:KEPT] if not stage or each.detail in ("", stage)]
+        merged = Findings()  # since the sources of a mix may share their code
+        for each in self.all("hot_line")[:KEPT]:
+            if not stage or each.detail in ("", stage):
+                merged.add(each._replace(dataset=""))
+        return merged.greatest()
 
     def long_call(self, cause: str) -> Finding | None:
         """The one behind the cause "hang" or "slow_sample"."""
@@ -56,7 +61,11 @@ class Facts:
         )
 
     def setup(self, ledger: Ledger) -> LoaderSettings | None:
-        """Of the loader that was waited for most, if it is ours."""
+        """Of that loader, if it is ours."""
+        return self.setups.get(self.loader(ledger))
+
+    def loader(self, ledger: Ledger) -> str:
+        """The dataset of the one that was waited for most."""
         waited = by_label(ledger, metrics.TRAINER_WAIT, "dataset")
         used = by_label(ledger, metrics.BATCHES, "dataset") or waited  # the sources of a mix are only built
-        return self.setups.get(next((name for name in waited if name in used), ""))
+        return next((name for name in waited if name in used), "")

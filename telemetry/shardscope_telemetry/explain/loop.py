@@ -20,7 +20,9 @@ def troubles(ledger: Ledger, facts: Facts) -> Iterator[str]:
     if slowdown := facts.present and facts.present.slowdown:
         since = words.moment(slowdown.since, facts.time, facts.is_running)
         yield f"Steps have slowed from {brief(slowdown.before)} to {brief(slowdown.after)}, since {since}."
-    if long := tail_of(ledger, metrics.TRAINER_STEP, _LONG_STEP_SECONDS):
+    long = tail_of(ledger, metrics.TRAINER_STEP, _LONG_STEP_SECONDS)
+    # Where most steps take no time, the loop gathers a few batches and then works on them all.
+    if long and long.usual > metrics.TRAINER_STEP.buckets[0]:
         yield f"{long.many:,.0f} steps took {long}. That is at least {long.share:.0%} of the steps' time."
     if (rival := facts.first("rival")) and rival.is_since(facts.time - RECENT_SECONDS):
         yield (

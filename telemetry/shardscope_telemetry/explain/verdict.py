@@ -147,7 +147,7 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         *evidence.faults(stats),
         *(each.sentence for each in poorly_mixed(ledger)),
     ]
-    is_past = found.is_over and facts.is_running and found.cause in (*evidence.STORE_CAUSES, *ORDINARY)
+    is_past = found.is_over and facts.is_running and found.cause in (*metrics.STORE_CAUSES, *ORDINARY)
     advice = [each.change for each in noted if each.change and not is_past]
     if changed and found.cause == "slow_stage" and not (is_past or is_explained):
         advice.append(_FIND_THE_CHANGE)

@@ -149,6 +149,7 @@ def _found(
     client = Client(access, name, urls.schemes_of([*locations, finding.manifest]))
     cache = None if finding.cache_dir is None else CacheAccess(finding.cache_dir, finding.cache_bytes)
     pins, manifest = Pins(client, cache, commits), finding.manifest
+    trainer.count_build(name, hash(tuple(locations)))
     with trainer.preparing(name, "open"):
         if access.get("filesystem") is None:
             locations = list(map(pins.pinned, locations))
