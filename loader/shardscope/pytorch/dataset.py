@@ -469,7 +469,9 @@ class StreamingDataset(IterableDataset[Any]):
         Args:
             state: What `state_dict()` gave, with the same rank, workers and batch size.
         """
-        self._restored = self._new_pass(state).state()
+        restored = self._new_pass(state)
+        self._restored = restored.state()
+        restored.restore_epoch()
 
     def __getstate__(self) -> dict[str, Any]:
         if pickling_for_child():
@@ -497,8 +499,7 @@ class StreamingDataset(IterableDataset[Any]):
         self._refuse_wrong_use()
         worker = ForeignWorker()
         if info := get_worker_info():
-            is_direct = info.dataset is self and runs_as_it_is(self)
-            worker = ForeignWorker(info.id, info.num_workers, info.seed - info.id, is_direct)
+            worker = ForeignWorker(info.id, info.num_workers, is_a_process=True)
         return SamplePass(self._core, worker, state)
 
     def _refuse_wrong_use(self) -> None:

@@ -4,12 +4,12 @@ import functools
 import random
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import dataloader
-from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data._utils import collate, fetch, pin_memory, worker
 
 from shardscope.decoding.media import deferral
 from shardscope.pipeline import epochs
@@ -54,41 +54,98 @@ def _arrays_or_deferred(batch: list[Any], *, collate_fn_map: Any = None) -> Any:
     return deferral.stacked(batch, is_collated=True)
 
 
+class _WithNews(NamedTuple):
+    """A worker's batch, and the epochs that it has begun since its last."""
+
+    batch: Any
+    epochs: dict[int, int]
+
+
 @functools.cache
 def follow_torchs_loaders() -> None:
-    """Tells datasets when a pass of torch's own loader, or torchdata's, has been more than a look.
+    """Tells datasets when a pass of torch's or torchdata's loader begins, and when it is more than a look.
 
-    Ranks must agree on that, or they would divide different epochs. Workers cannot judge it, since how far
-    they have read ahead is a matter of timing, and torch has no hook in the trainer's process.
+    All workers and ranks must agree on both, or they would divide different epochs. Only the trainer's
+    process can judge that without regard to timing, and torch has no hook there.
     """
-    plain = dataloader._BaseDataLoaderIter.__next__
+    for kind, name, around in (
+        (dataloader._BaseDataLoaderIter, "__init__", _start),
+        (dataloader._BaseDataLoaderIter, "_reset", _reset),
+        (dataloader._BaseDataLoaderIter, "__next__", _next),
+        (fetch._IterableDatasetFetcher, "__init__", _enter_pass),
+        (fetch._IterableDatasetFetcher, "fetch", _fetch),
+    ):
+        setattr(kind, name, _wrapped(getattr(kind, name), around))
 
+
+def _wrapped(plain: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
-    def __next__(self: Any) -> Any:
-        if not isinstance(self._dataset, torch.utils.data.IterableDataset):
-            return plain(self)
-        outer = epochs.fetching_for.set(self._base_seed)
-        try:
-            batch = plain(self)
-        except StopIteration:
-            _note_progress(self, has_ended=True)
-            raise
-        finally:
-            epochs.fetching_for.reset(outer)
-        _note_progress(self, has_ended=False)
-        return batch
+    def method(*arguments: Any, **options: Any) -> Any:
+        return around(plain, *arguments, **options)
 
-    dataloader._BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign]
+    return method
 
 
-def _note_progress(iterator: Any, has_ended: bool) -> None:
-    """What was lent is kept here, since a look within the loop borrows the same datasets."""
-    lent = vars(iterator).setdefault("_shardscope_lent", {})
-    if has_ended or not lent or iterator._num_yielded % 16 == 1:  # a wrapper may begin a dataset late
-        lent |= epochs.lent_to(iterator._base_seed)
-    if has_ended or iterator._num_yielded > 1:
-        for each, arguments in lent.items():
-            each.use_up(*arguments)
+def _start(plain: Callable[..., None], iterator: Any, loader: Any) -> None:
+    """A subclass starts its workers after this, and then calls `_reset`."""
+    plain(iterator, loader)
+    if isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        iterator._shardscope_begun = {}
+        if iterator._num_workers:
+            iterator._shardscope_announcement = epochs.Announcement()
+            epochs.starting.set(iterator._shardscope_announcement)
+
+
+def _reset(plain: Callable[..., None], iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    """A subclass tells persistent workers of the new pass after this."""
+    plain(iterator, loader, first_iter)
+    epochs.starting.set(None)
+    if not first_iter and hasattr(iterator, "_shardscope_announcement"):
+        iterator._shardscope_begun.clear()
+        iterator._shardscope_announcement.renew()
+
+
+def _next(plain: Callable[..., Any], iterator: Any) -> Any:
+    if (begun := getattr(iterator, "_shardscope_begun", None)) is None:
+        return plain(iterator)
+    outer = epochs.fetching_for.set(begun)
+    try:
+        batch = plain(iterator)
+    except StopIteration:
+        _use_up(iterator)
+        raise
+    finally:
+        epochs.fetching_for.reset(outer)
+    if isinstance(batch, _WithNews):
+        iterator._shardscope_announcement.receive(batch.epochs, begun)
+        batch = batch.batch
+    if iterator._num_yielded > 1:
+        _use_up(iterator)
+    return batch
+
+
+def _use_up(iterator: Any) -> None:
+    epochs.use_up(iterator._shardscope_begun)
+    if iterator._num_workers:
+        iterator._shardscope_announcement.was_a_loop = True
+
+
+def _enter_pass(plain: Callable[..., None], fetcher: Any, dataset: Any, *rest: Any, **options: Any) -> None:
+    if epochs.followed and _is_the_workers(dataset):
+        epochs.followed.enter_pass()
+    plain(fetcher, dataset, *rest, **options)
+
+
+def _fetch(plain: Callable[..., Any], fetcher: Any, *rest: Any, **options: Any) -> Any:
+    batch, followed = plain(fetcher, *rest, **options), epochs.followed
+    if followed and followed.unsent and _is_the_workers(fetcher.dataset):
+        batch, followed.unsent = _WithNews(batch, followed.unsent), {}
+    return batch
+
+
+def _is_the_workers(dataset: Any) -> bool:
+    """A wrapper may run a further loader within the worker."""
+    return getattr(worker.get_worker_info(), "dataset", None) is dataset
 
 
 def pinner() -> Callable[[Any], Any] | None:

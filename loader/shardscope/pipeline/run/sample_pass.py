@@ -28,8 +28,7 @@ _ONE_WORKER = {"scope": "one worker"}
 class ForeignWorker(NamedTuple):
     number: int = 0
     of: int = 1
-    token: int | None = None  # the same in all workers of a pass; None in the trainer's own process
-    is_direct: bool = False  # in a worker and in no wrapper, so each pass of the loader is one of the dataset
+    is_a_process: bool = False  # of its own, rather than the trainer's
 
 
 def samples_in_an_epoch(dataset: Dataset, of_rank: bool) -> int:
@@ -65,22 +64,24 @@ class SamplePass:
         position = self._start.after(self._job, self._steps, self._places)
         return states.to_document(position, _ONE_WORKER, chunk=[self._chunk, self._beyond])
 
+    def restore_epoch(self) -> None:
+        self._dataset.epochs.restore(self._start.epoch, is_used=bool(self._start.steps or self._beyond))
+
     def begin(self) -> Generator[Any, None, None]:
-        epochs, worker = self._dataset.epochs, self._worker
-        epoch = epochs.begin_pass(worker.number, worker.token or 0)
-        if self._is_restored:
-            epochs.move_to(self._start.epoch)
-        elif epoch != self._start.epoch:
+        epochs = self._dataset.epochs
+        epoch = self._start.epoch if self._is_restored else epochs.upcoming
+        epochs.move_to(epoch)
+        if epoch != self._start.epoch:
             self._start = Position.at_start(self._dataset.tree, epoch, self._job)
             self._places = self._start.places_of(self._partitions)
         return self._samples(epochs.choices)
 
     def _samples(self, choices: int) -> Generator[Any, None, None]:
         start, size, given = self._start, self._dataset.splitting.batch_size, 0
-        token = fetching_for.get() if self._worker.token is None else self._worker.token
-        if token is not None:  # a loader is reading
+        has_loader = self._worker.is_a_process or fetching_for.get() is not None
+        if has_loader:
             _refuse_partitions_without_batches(self._dataset, self._job)
-            self._dataset.epochs.lend(token, start.epoch, choices)
+            self._dataset.epochs.lend(start.epoch, choices)
         with reading(start.tree, len(self._places) or 1) as context, contextlib.ExitStack() as stack:
             turns = deque[tuple[int, Partition]]()
             for number, place in sorted(self._places.items(), key=lambda each: each[1].batches):
@@ -93,19 +94,18 @@ class SamplePass:
                     continue
                 for at in range(self._beyond, len(items)):
                     self._beyond, given = at + 1, given + 1
-                    if token is None and given == (size or 1) + 1:  # more than a look
+                    if not has_loader and given == (size or 1) + 1:  # more than a look
                         self._dataset.epochs.use_up(start.epoch, choices)
                     yield items[at][0]
                 self._places[number], self._beyond, self._steps = partition.place, 0, self._steps + 1
                 if items and not size:
                     self._chunk = min(2 * self._chunk, chunk_size(items[-1]))
                 turns.rotate(-1)
-        if not self._worker.is_direct:  # or a small share would be read to its end for a mere look
-            self._dataset.epochs.use_up(start.epoch, choices)
+        self._dataset.epochs.use_up(start.epoch, choices)
 
     def _take(self, partition: Partition, context: Context) -> list[Item] | None:
         tree = self._start.tree
-        keeping = seeding.generators_kept if self._worker.token is None else contextlib.nullcontext
+        keeping = contextlib.nullcontext if self._worker.is_a_process else seeding.generators_kept
         with keeping(), booked_as("parse", tree.pipeline.name):
             if taken := partition.take(self._chunk):
                 items, repeats = taken.items, taken.repeats
