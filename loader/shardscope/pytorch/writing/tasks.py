@@ -101,8 +101,8 @@ class Writing:
         if check not in again:
             raise ConfigurationError(
                 f"The pipeline's functions now give other outputs than those in {public_url(self.folder.url)}"
-                ", as they do with another tokenizer or model. If the shards are still right, keep them with "
-                "resume=True. Otherwise start again with resume=False."
+                ". If they only add the time or draw from a random generator of their own, keep the shards "
+                "with resume=True. After a change of tokenizer or model, start again with resume=False."
             )
 
     def _run(self, task: int, context: Context, name: str) -> Generator[tuple[Report, int], None, None]:
