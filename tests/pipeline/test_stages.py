@@ -146,6 +146,11 @@ class Wrapper(torch.utils.data.IterableDataset):
         yield from self.dataset
 
 
+class HelpedWrapper(Wrapper):
+    def __iter__(self):
+        return (lambda samples: filter(None, samples))(self.dataset)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_wrapper_is_refused_only_where_it_may_put_ranks_out_of_step(folder, workers):
     def rows(dataset, wrap=Wrapper):
@@ -154,7 +159,9 @@ def test_a_wrapper_is_refused_only_where_it_may_put_ranks_out_of_step(folder, wo
     def shared(**options):
         return StreamingDataset(folder, rank=0, world_size=2, **options)
 
-    with pytest.raises(ConfigurationError, match=r"Wrapper iterates over .* unequal steps"):
-        rows(shared())
+    for wrap in Wrapper, lambda each: Wrapper(each + shared()), lambda each: HelpedWrapper(each) + shared():
+        with pytest.raises(ConfigurationError, match=r"Wrapper iterates over .* unequal steps"):
+            rows(shared(), wrap)
+    assert rows(shared(), lambda each: each + shared() + Wrapper([1, 2])) == 6
     harmless = StreamingDataset(folder), shared(uneven="pad"), shared(uneven="keep"), shared().repeat()
     assert [*map(rows, harmless), rows([shared()], torch.utils.data.ChainDataset)] == [6] * 5

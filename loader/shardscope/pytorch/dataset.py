@@ -518,19 +518,12 @@ class StreamingDataset(IterableDataset[Any]):
         frame = inspect.currentframe()
         caller = frame and frame.f_back and frame.f_back.f_back
         by_caller = caller.f_locals.get("self") if caller else None
-        outer = (
-            by_caller
-            if isinstance(by_caller, IterableDataset)
-            else getattr(get_worker_info(), "dataset", self)
-        )
-        is_wrapped = isinstance(outer, IterableDataset) and not runs_as_it_is(outer)
-        library = type(outer).__module__.partition(".")[0]
-        if is_wrapped and type(outer) is not ChainDataset and library not in ("accelerate", "torchdata"):
+        for outer in _wrappers(by_caller, self) + _wrappers(torch_internals.loaders_dataset(), self):
             raise ConfigurationError(
                 f"{type(outer).__name__} iterates over {self.name!r} by itself, so the ranks may take "
                 "unequal steps and hang. Use the dataset's filter(), map(), flat_map(), pack() or bucket() "
                 'instead. Or pass uneven="pad" to the dataset if the wrapper keeps the number of samples, '
-                'and uneven="keep" if the steps may differ.'
+                'and uneven="keep" if the steps may differ or never end.'
             )
 
 
@@ -539,6 +532,26 @@ class DerivedDataset(StreamingDataset):
 
     def __init__(self, core: Dataset) -> None:
         self._core = core
+
+
+def _wrappers(outer: object, dataset: StreamingDataset) -> list[object]:
+    """Those that may change how many of the dataset's samples `outer` gives."""
+    if type(outer) is ChainDataset:
+        parts = outer.datasets if isinstance(outer.datasets, Sequence) else ()
+        return (
+            [] if _chains(outer, dataset) else [each for part in parts for each in _wrappers(part, dataset)]
+        )
+    is_trusted = runs_as_it_is(outer) or type(outer).__module__.partition(".")[0] in (
+        "accelerate",
+        "torchdata",
+    )
+    return [outer] if isinstance(outer, IterableDataset) and not is_trusted else []
+
+
+def _chains(outer: object, dataset: StreamingDataset) -> bool:
+    if type(outer) is ChainDataset and isinstance(outer.datasets, Sequence):
+        return any(_chains(part, dataset) for part in outer.datasets)
+    return outer is dataset
 
 
 def runs_as_it_is(dataset: object) -> bool:

@@ -1,5 +1,6 @@
 """All that we need of torch's private parts. A test fails when one of them moves."""
 
+import contextvars
 import functools
 import random
 import warnings
@@ -14,6 +15,8 @@ from torch.utils.data._utils import collate, fetch, pin_memory, worker
 from shardscope.decoding.media import deferral
 from shardscope.pipeline import epochs
 from shardscope.workers.handover import empty_tensor
+
+_fetching_from = contextvars.ContextVar[Any]("fetching_from", default=None)
 
 
 def become_worker(number: int, workers: int, base_seed: int, dataset: Any) -> None:
@@ -133,14 +136,28 @@ def _use_up(iterator: Any) -> None:
 def _enter_pass(plain: Callable[..., None], fetcher: Any, dataset: Any, *rest: Any, **options: Any) -> None:
     if epochs.followed and _is_the_workers(dataset):
         epochs.followed.enter_pass()
-    plain(fetcher, dataset, *rest, **options)
+    _reading(dataset, plain, fetcher, dataset, *rest, **options)
 
 
 def _fetch(plain: Callable[..., Any], fetcher: Any, *rest: Any, **options: Any) -> Any:
-    batch, followed = plain(fetcher, *rest, **options), epochs.followed
+    batch, followed = _reading(fetcher.dataset, plain, fetcher, *rest, **options), epochs.followed
     if followed and followed.unsent and _is_the_workers(fetcher.dataset):
         batch, followed.unsent = _WithNews(batch, followed.unsent), {}
     return batch
+
+
+def _reading(dataset: Any, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    outer = _fetching_from.set(dataset)
+    try:
+        return function(*arguments, **options)
+    finally:
+        _fetching_from.reset(outer)
+
+
+def loaders_dataset() -> Any:
+    """What the loader that is reading here was given, if there is one."""
+    given = _fetching_from.get()
+    return getattr(worker.get_worker_info(), "dataset", None) if given is None else given
 
 
 def _is_the_workers(dataset: Any) -> bool:
