@@ -29,6 +29,7 @@ Kind = Literal[
     "bad_sample",  # nothing: the detail is the latest such error
     "failure",  # the same, of a request
     "key_failure",  # and of an attempt to get keys
+    "warning",  # nothing: the detail is a line that was logged about the dataset
     "waiting",  # seconds of the wait under way, whose cause is the detail
     "stuck",  # seconds for which an awaited worker has been at one thing, and still is
     "stall",  # seconds that a hang lasted, or that an overdue batch had been awaited
@@ -45,7 +46,9 @@ Topic = Literal[
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
 ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
-_LATEST_FIRST = ("stall", "death", "rival", "failure")
+# Their detail may name objects, samples, folders or hosts.
+IN_FREE_TEXT = ("circumstance", "bad_sample", "failure", "key_failure", "warning", "rival")
+_LATEST_FIRST = ("stall", "death", "rival", "failure", "warning")
 
 
 class Finding(NamedTuple):
@@ -115,7 +118,7 @@ def _key(finding: Finding) -> object:
     if finding.kind == "death":
         return finding
     subject: object = finding.url, finding.sample, finding.topic, finding.change
-    if finding.kind == "rival":
+    if finding.kind in ("rival", "warning"):
         subject = finding.detail
     elif finding.kind in _OF_A_LINE or finding.kind == "busy":
         subject = finding.line, finding.worker, finding.detail

@@ -12,6 +12,7 @@ class LoaderSettings(NamedTuple):
 
     workers: int = 0
     unused_workers: int = 0  # of `num_workers`, for want of partitions
+    ranks: int = 0  # that divide the dataset
     partitions: int | None = None  # this rank's, where the user has fixed their number
     persistent: bool = False
     prefetch: int = 0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardscope_telemetry.catalogue import METRICS
-from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.findings import IN_FREE_TEXT, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import DAMAGE, Sighting, built
-from shardscope_telemetry.steps import JobLoss, Laggard
+from shardscope_telemetry.steps import JobLoss, Laggard, Straggler
 from shardscope_telemetry.wire import quick_json
 
 STATUS_PATH = "/status.json"
@@ -31,7 +31,11 @@ class Status(NamedTuple):
 
     def without_names(self) -> "Status":
         """For whoever lacks the page's token: objects, samples and lines of code are left out."""
-        return self._replace(workers=[*map(_unnamed, self.workers)], findings=[*map(_unnamed, self.findings)])
+        findings = [_unnamed(each) for each in self.findings if each.kind not in IN_FREE_TEXT]
+        job = self.job
+        if job and job.straggler:
+            job = job._replace(straggler=job.straggler._replace(lines=HIDDEN))
+        return self._replace(workers=[*map(_unnamed, self.workers)], findings=findings, job=job)
 
     def document(self) -> dict[str, Any]:
         return {
@@ -52,12 +56,14 @@ def status_in(page: bytes) -> Status | None:
     """None for any other page, as a collector or an older release gives."""
     try:
         found = quick_json.loads(page)
-        job = found["job"] and built(JobLoss, found["job"])
+        if job := found["job"] and built(JobLoss, found["job"]):
+            laggards = [built(Laggard, each) for each in found["job"]["laggards"]]
+            job = job._replace(laggards=laggards, straggler=job.straggler and Straggler(*job.straggler))
         return Status(
             float(found["time"]),
             [built(Sighting, each) for each in found["workers"]],
             [built(Finding, each) for each in found["findings"]],
-            job and job._replace(laggards=[built(Laggard, each) for each in found["job"]["laggards"]]),
+            job,
             int(found.get("rows", 0)),
         )
     except DAMAGE:

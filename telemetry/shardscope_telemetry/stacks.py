@@ -17,6 +17,7 @@ _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _COLLECTIVES, _BACKWARD = "torch/distributed/distributed_c10d.py", "torch/autograd/graph.py"
+_OUR_MEDIA = re.compile(r"/shardscope/(images|audio|video)\.py$")
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
 _LIBRARY = re.compile(
@@ -49,13 +50,15 @@ def users_line(frames: Sequence[Frame]) -> str:
     return as_text([called] if called else frames[:1])
 
 
-def sampled_line(frame: FrameType | None) -> str:
-    """As `users_line`, for a thread that is running.
+def sampled_line(frame: FrameType | None, work: str = "") -> str:
+    """As `users_line`, for a thread that is running. `work` is better than a library's line.
 
     It lets another thread look only at a call or at the turn of a loop, so the time of an operator, such as
     `in` on a long list, shows at the next of those.
     """
     line = users_line(frames := frames_of(frame))
+    if work and not called_by_us(frames):
+        return work
     if frame and line == as_text(frames[:1]) and (operator := _operator_before(frame.f_code, frame.f_lasti)):
         return f"{line}, or the operator in line {operator}" if operator != frames[0][1] else line
     return line
@@ -78,6 +81,8 @@ def _callee(frames: Sequence[Frame]) -> str:
     """The outermost function that is no mere wrapper, and its package."""
     for file, _, function in reversed(frames):
         if not _WRAPPER.match(function) and (package := _LIBRARY.search(file)):
+            if module := _OUR_MEDIA.search(file):
+                return f", calling shardscope's {module[1]}.{function}"
             return f", calling {package[1]}'s {function}"
     return ""
 

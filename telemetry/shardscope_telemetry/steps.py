@@ -112,6 +112,7 @@ class Laggard(NamedTuple):
     seconds: float  # that the job lost to it
     page: str = ""  # the address of its live page, without the token
     unlike: str = ""  # the worst one's vital signs that are far worse than the other ranks'
+    alike: int = 0  # the other ranks that wait at least half as long as the worst one
 
 
 class Straggler(NamedTuple):
@@ -170,6 +171,7 @@ class Member(NamedTuple):
     page: str = ""
     halt: tuple[float, str, str] | None = None  # a long wait or step under way: seconds, cause, line of code
     vitals: Readings = {}  # noqa: RUF012 - never changed
+    waited: float = 0.0  # for data
     loop: tuple[float, str] | None = None  # the share of its steps in collectives, and their other lines
 
 
@@ -235,6 +237,8 @@ def job_loss(
     ]
     seconds = max((each.seconds for each in members.values()), default=0.0)
     laggards.sort(key=lambda each: -each.seconds)
-    laggards[:1] = (each._replace(unlike=_unlike(each, members)) for each in laggards[:1])
+    for one in laggards[:1]:
+        alike = sum(each.waited > members[one.rank].waited / 2 for each in members.values()) - 1
+        laggards[0] = one._replace(unlike=_unlike(one, members), alike=max(alike, 0))
     worst = laggards[:_MOST_LAGGARDS]
     return JobLoss(seconds, dict(causes), worst, len(members), _halt(members), _straggler(members))

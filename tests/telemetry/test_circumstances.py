@@ -14,6 +14,7 @@ import tracemalloc
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -21,7 +22,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import shardscope
 from shardscope import DataLoader, ReadAhead, StreamingDataset
-from shardscope.testing import Faults
+from shardscope.testing import Faults, tar_bytes
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.verdict import judge
 from shardscope_telemetry.ledger import Ledger
@@ -231,6 +232,20 @@ def test_the_time_of_an_operator_is_not_put_on_the_next_call_alone(tmp_path, nam
 
     dataset = StreamingDataset(write_numbers(tmp_path, [120]), name=name).filter(is_new)
     assert f"or the operator in line {is_new.__code__.co_firstlineno + 1}" in str(verdict_on(dataset, name))
+
+
+def test_a_field_that_is_slow_to_decode_is_named(tmp_path, name):
+    np.savez_compressed(file := io.BytesIO(), np.arange(1_000_000))
+    samples = ({"__key__": f"{key}", "depth.npz": file.getvalue(), "cls": b"1"} for key in range(8))
+    (tmp_path / "a.tar").write_bytes(tar_bytes(samples))
+    began, loader = (
+        shardscope.diagnose(name),
+        DataLoader(StreamingDataset(tmp_path, name=name, decode=True), 8, collate_fn=len),
+    )
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline:
+        list(loader)
+    assert "decoding the field depth.npz" in str(shardscope.diagnose(name, since=began))
 
 
 def test_the_loops_own_time_is_told_by_line_in_steps_and_between_passes(tmp_path, name):

@@ -6,8 +6,10 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
 from shardscope_telemetry.findings import COLLECTIVE, Finding
-from shardscope_telemetry.steps import Steps, job_loss
+from shardscope_telemetry.scrape import Status, status_in
+from shardscope_telemetry.steps import JobLoss, Steps, Straggler, job_loss
 from shardscope_telemetry.totals import member_of, with_traits
+from shardscope_telemetry.wire import quick_json
 from tests.telemetry.test_verdicts import AUGMENT, HOUR, LATENCY, WEEK, Job, lines_seen
 
 
@@ -119,6 +121,38 @@ def test_a_rank_that_the_others_await_in_collectives_is_named_with_its_line(wait
         ("rank 1 on node1" in e.verdict and "a.py:5 in log (98%)" in e.verdict) == (e.cause != "none")
         for e in found
     )
+
+
+def test_one_rank_is_not_singled_out_where_several_wait_alike():
+    jobs = [Job().run(100), Job().run(100, 0.45, LATENCY), Job().run(100, 0.5, LATENCY)]
+    assert "as 2 ranks wait on storage, most of all rank 2" in verdicts_of(jobs, [()] * 3)[0].verdict
+
+
+def test_a_status_without_the_token_names_no_sample_folder_or_line():
+    job = JobLoss(10, {}, [], 2, None, Straggler(1, "node1", 0.5, "/private/a.py:3 in f"))
+    findings = [
+        Finding(kind, "train", 0, 0, detail="s3://private/a") for kind in ("bad_sample", "circumstance")
+    ]
+    status = Status(0, [], findings, job)
+    assert status_in(quick_json.line(status.document())) == status
+    assert b"private" not in quick_json.line(status.without_names().document())
+
+
+def test_ranks_that_each_read_everything_are_not_told_to_store_what_their_filter_keeps():
+    job = Job(ranks=1).run(100, 0.5, {"cause": "filter", "activity": "body", "name": "is_mine"})
+    found = judge(job.ledger, Facts(setups={"train": job.setup}, world_size=3))
+    assert "3 ranks but divides the dataset by 1" in found.verdict and "write" not in str(found)
+
+
+def test_a_cache_that_nothing_goes_through_is_named():
+    found = Job(cached=True, passes=5).run(100, 0.5, LATENCY).verdict()
+    assert "Nothing goes through the cache" in found.verdict and "ETag" in found.advice[0]
+
+
+def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
+    job = Job(window_bytes=800_000_000).run(30, 1, LATENCY).run(60)
+    found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])
+    assert "shuffle window of up to 800 MB" in found.verdict and "shuffle_bytes" in found.advice[0]
 
 
 def test_samples_that_mostly_fail_lead_the_verdict_with_their_error():

@@ -8,8 +8,10 @@ from typing import Any
 
 from shardscope.decoding import arrays, images, json_values, pickles, sizes
 from shardscope.errors import ConfigurationError
+from shardscope_telemetry.emit import stages
 
 Decode = Callable[[bytes], Any]
+_LARGE_BYTES = 4096  # a smaller field takes less time to decode than to tell of
 
 
 def dict_decoder(names: Sequence[Any], decoders: Sequence[Decode]) -> Callable[[list[bytes]], dict[Any, Any]]:
@@ -38,6 +40,8 @@ class FieldDecoder:
         sample, unpacked = dict(record), 0
         for field, data in record.items():
             if data.__class__ is bytes and (decode := self._for_field(field)):
+                if len(data) >= _LARGE_BYTES:
+                    stages.name_the_work(f"decoding the field {field}")
                 try:
                     sample[field] = decode(data)
                 except ConfigurationError as error:

@@ -23,7 +23,7 @@ def describe(loader: DataLoader[Any], tree: Tree, job: Job) -> None:
     workers, prefetch = min(loader.num_workers, partitions), loader.prefetch_factor or 0
     fixed = partitions if tree.pipeline.partitions else None
     setup = settings_of(tree, workers, fixed, loader.persistent_workers, prefetch)
-    trainer.describe(name, setup._replace(unused_workers=loader.num_workers - workers))
+    trainer.describe(name, setup._replace(unused_workers=loader.num_workers - workers, ranks=job.ranks))
     note_options(loader, name)
 
 

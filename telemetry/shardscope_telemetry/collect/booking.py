@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -85,7 +86,9 @@ class Booking:
         if sight.activity not in ("", "open"):
             return {(dataset, sight.activity, ""): waited}
         if producer and producer.number is not None:
-            return self._for_worker(producer, waited, sight.stretch.stage if sight.stretch else "")
+            paused = waited * statistics.fmean(recent.paused.get(producer.pid) or [0])
+            shares = self._for_worker(producer, waited - paused, sight.stretch.stage if sight.stretch else "")
+            return shares | {(dataset, "paused", ""): paused}
         setup = loaders.get().setups.get(dataset)
         if (
             setup and setup.workers and not sight.activity

@@ -33,7 +33,7 @@ from shardscope_telemetry.wire.status import FIRST, Producer, Wait, live
 _STORE_STAGES = ("storage", "credentials")
 _FAILURES = (metrics.RETRY.name, metrics.CREDENTIALS_REFRESH.name)
 _MOST_CHARACTERS = 300
-_BRIEF_SECONDS = 0.03
+_BRIEF_SECONDS, _PAUSES_SECONDS = 0.03, 5.0
 
 
 class Observer:
@@ -45,7 +45,7 @@ class Observer:
         self._longest = defaultdict[str, float](float)  # wait, by dataset
         self.usage = Usage(recorder)
         self.kept = Findings()
-        self.paused_at = -math.inf  # when an awaited worker was last seen stopped by a signal
+        self._paused_at = -math.inf  # when a worker was last seen stopped by a signal
         self._recorder, self._hang_seconds = recorder, hang_seconds
         self._reports: deque[tuple[Report, float]] = deque(maxlen=4096)
         self._recent, self._cores, self._forgetting = Recent(), Cores(), Forgetting()
@@ -55,6 +55,10 @@ class Observer:
         self._logs = defaultdict[str, StepLog](StepLog)
         self._long_calls = defaultdict[tuple[str, bool], deque[float]](lambda: deque(maxlen=16))
         self.under_way: list[Finding] = []
+
+    @property
+    def meets_pauses(self) -> bool:
+        return time.monotonic() - self._paused_at < _PAUSES_SECONDS
 
     def take(self, report: Report) -> None:
         self._reports.append((report, time.monotonic()))
@@ -68,6 +72,7 @@ class Observer:
         ended = [
             stretch for producer, stretch in before.items() if self.stretches.get(producer) is not stretch
         ]
+        self._follow_pauses()
         held_up, self.hold_ups = self.hold_ups, {}
         # Those under way come first, so that none is seen after it has been taken as finished.
         under_way = {wait.key: wait for each in current.passes.copy() if (wait := each())}
@@ -119,6 +124,15 @@ class Observer:
         names = enumerate(live.get().batches.copy())
         return [self._logs[name].steps(first[at] if at < len(first) else 0) for at, name in names]
 
+    def _follow_pauses(self) -> None:
+        """Once one has been seen: most fall between two looks at a wait, but their share can be sampled."""
+        if not self.meets_pauses:
+            self._recent.paused.clear()
+            return
+        for each in (each for each in self.stretches if each.number is not None):
+            self._recent.paused[each.pid].append(is_paused := machine.is_paused(each.pid))
+            self._paused_at = time.monotonic() if is_paused else self._paused_at
+
     def _sight(
         self, wait: Wait, held_up: Stretch | None, processes: Callable[[], Sequence[ProcessState]]
     ) -> None:
@@ -134,7 +148,7 @@ class Observer:
                 "", producer, None, producer.replaces_dead
             )  # so that all such waits are booked as one
         elif producer and producer.number is not None and machine.is_paused(producer.pid):
-            sight, self.paused_at = Sight("paused"), time.monotonic()
+            sight, self._paused_at = Sight("paused"), time.monotonic()
         elif producer and stretch and (stretch.stage or producer.number is not None):
             sight = Sight("", producer, stretch, producer.replaces_dead)
             if stretch.seconds >= causes.LEAST_OUTLIER_SECONDS and stretch.stage not in _STORE_STAGES:
@@ -190,6 +204,14 @@ class Observer:
                 )
         for found in self._forgetting.take(report):
             self.kept.add(found)
+        for note in report["notes"]:
+            if (
+                note["level"] == "warning"
+                and "dataset" in note["attributes"]
+                and note["message"] != metrics.SKIPPED_A_SAMPLE
+            ):
+                dataset, text = str(note["attributes"]["dataset"]), note["message"][:_MOST_CHARACTERS]
+                self.kept.add(Finding("warning", dataset, 0, time.time(), detail=text))
         if bad := next(
             (each for each in report["notes"] if each["message"] == metrics.SKIPPED_A_SAMPLE), None
         ):

@@ -36,7 +36,6 @@ from shardscope_telemetry.wire.status import live
 
 # The longest that the application waits for an output that is stuck, on a full pipe or a dead disk.
 PATIENCE_SECONDS = 1.0
-_PAUSES_SECONDS = 5.0
 _GOLDEN_RATIO = 0.618034
 
 
@@ -221,9 +220,7 @@ class Rank:
         with self._observing:
             is_waiting = self._observer.waited() > 0.05 * periods.TICK
             # A paused worker gives no answer, and waiting for one would leave the pause unseen.
-            self.settle(
-                ask_workers=is_waiting and time.monotonic() - self._observer.paused_at > _PAUSES_SECONDS
-            )
+            self.settle(ask_workers=is_waiting and not self._observer.meets_pauses)
             if is_waiting:
                 self.receiver.fetch_silent_stacks()
             self._overdue.check(self._observer, self.processes())

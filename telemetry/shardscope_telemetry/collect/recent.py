@@ -10,7 +10,7 @@ from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
 
 Doing = tuple[str, str, str]  # source, activity, the stage's name
 
-_READS_KEPT = 128
+_READS_KEPT, _LOOKS_KEPT = 128, 30
 _ACTIVITIES_OF_WATCHED = {"starting": "startup", "computing": "computing", "blocked": "blocked"}
 
 
@@ -46,6 +46,7 @@ class Recent:
         self.collections: deque[float] = deque([0.0], maxlen=64)  # the seconds of garbage in some reports
         self.failures = Counter[str]()  # by source, since it last sent bytes
         self.retried: deque[object] = deque(maxlen=_READS_KEPT)  # the URLs of the latest retries
+        self.paused = defaultdict[int, deque[bool]](lambda: deque(maxlen=_LOOKS_KEPT))  # by pid, at each look
         self.outages: set[str] = set()  # sources that are out, or whose reads still pause after it
 
     def take(self, report: Report, at: float) -> float:

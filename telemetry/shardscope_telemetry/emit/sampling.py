@@ -34,11 +34,11 @@ class Sampler:
         self._held_before: dict[int, int] = {}  # by thread, the id of its items
         self._calls: dict[int, tuple[object, float]] = {}  # by thread, where it is and since when
 
-    def look(self, threads: Iterable[tuple[int, str, Status, bool]]) -> None:
+    def look(self, threads: Iterable[tuple[int, str, Status, bool, str]]) -> None:
         self._looks += 1
         before, self._held_before = self._held_before, {}
         calls, self._calls = self._calls, {}
-        for thread, dataset, status, is_first in threads:
+        for thread, dataset, status, is_first, work in threads:
             if status.in_hand is None or status.in_hand.index[0] == NO_ITEM:
                 continue
             place = _place(status)
@@ -46,7 +46,7 @@ class Sampler:
                 calls[thread] if calls.get(thread, [0])[0] == place else (place, time.perf_counter())
             )
             items, worker = status.in_hand.items, identity.worker()
-            line = stacks.sampled_line(sys._current_frames().get(thread))
+            line = stacks.sampled_line(sys._current_frames().get(thread), work)
             seen = Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=status.stage)
             self._recorder.add_finding(seen)
             if is_first and worker is not None and status.in_hand.index[0] in (0, ALL_ITEMS):

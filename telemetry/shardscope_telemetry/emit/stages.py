@@ -33,7 +33,7 @@ class StageClock:
     """
 
     def __init__(self) -> None:
-        self.dataset = self.stage = self.name = self.activity = ""
+        self.dataset = self.stage = self.name = self.activity = self.work = ""
         self.url = ""  # the object being worked on; set it freely
         self.entered = perf_counter()  # its stage or, in none, its outermost activity
         self.status, self.thread = Status(), threading.current_thread()
@@ -48,7 +48,7 @@ class StageClock:
         left, now = self.stage, self._charge()
         if dataset is not None:
             self.dataset = dataset
-        self.stage, self.name, self.entered = stage, name, now
+        self.stage, self.name, self.entered, self.work = stage, name, now, ""
         self.code.switch((self.dataset, stage, name) if stage in _USERS_STAGES else None)
         numbers = self.status.numbers
         numbers[STAGE], numbers[ENTERED] = CODES[stage], now
@@ -107,10 +107,20 @@ class timed:
         self._clock.do(self._left)
 
 
-def timed_in_a_stage(activity: str) -> contextlib.AbstractContextManager[None]:
+def clock_in_a_stage() -> StageClock | None:
     """For code that users also call outside any loader, where it must start no telemetry."""
     own: StageClock | None = getattr(_of_thread.get(), "clock", None)
-    return timed(activity) if own and own.stage else contextlib.nullcontext()
+    return own if own and own.stage else None
+
+
+def timed_in_a_stage(activity: str) -> contextlib.AbstractContextManager[None]:
+    return timed(activity) if clock_in_a_stage() else contextlib.nullcontext()
+
+
+def name_the_work(words: str) -> None:
+    """What stands for the line among the hottest, where no code of the user's runs, until the stage ends."""
+    if own := clock_in_a_stage():
+        own.work = words
 
 
 class _Clocks:
@@ -123,7 +133,7 @@ class _Clocks:
         self._sampler = sampler = Sampler(recorder)
         recorder.samplers.append(
             lambda: sampler.look(
-                (each.thread.ident or 0, each.dataset, each.status, each.code.is_first)
+                (each.thread.ident or 0, each.dataset, each.status, each.code.is_first, each.work)
                 for each in self._all.copy()
                 if each.stage
             )

@@ -20,6 +20,7 @@ _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 _MOST_PREFETCHED, _MANY_PAGES = 64, 20
 _PREFETCHED_BYTES = 4 << 30  # of a rank, at most
+_DECODING = "decoding the field "
 _MOST_TIMES = 8  # the workers or cores that there are; further than that, a forecast is a guess
 _SMALL_OBJECT_BYTES = 256 << 10
 _PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
@@ -97,6 +98,8 @@ class _Adviser:
         # What a stage reads with `open()` has no dataset.
         is_asked = self._source == "" or bool(evidence.reading_lines(self._ledger, self._facts))
         is_by_stage = cause == "bandwidth" and setup is not None and is_asked
+        if cause == "slow_stage" and (field := self._decoded_field()):
+            yield f"if training does not use it, fields= without {field}", None
         if cause in ("slow_stage", "cpu") or is_by_stage:
             yield from self._workers_or_cores()
         if cause in ("slow_stage", "cpu"):
@@ -155,6 +158,10 @@ class _Adviser:
             yield "cache_dir=, so that later epochs make no requests", None
         yield from ((line, self._cured()) for line in _CURES.get(cause, ()))
         yield from self._for_incident()
+
+    def _decoded_field(self) -> str:
+        lines = self._facts.hot_lines(self._part.stage)
+        return lines[0].line.removeprefix(_DECODING) if lines and lines[0].line.startswith(_DECODING) else ""
 
     def _cured(self) -> float:
         if self._cause == "shared_memory":
@@ -399,7 +406,7 @@ class _Adviser:
                 limit = "a time limit on" if cause == "hang" else "a limit on the work of"
                 yield f"{limit} {found.line}", self._cured()
             if found and found.sample and (cause == "hang" or facts.culprits("slow_sample", self._ledger)):
-                yield f"mend or filter out {words.sample(found)}", None
+                yield f"mend or filter out {words.sample(found)}, and any that are like it", None
             if not found or not (found.line or found.sample):
                 yield "the log's line for the overdue batch, which says what each worker is doing", None
         elif cause == "worker_died":

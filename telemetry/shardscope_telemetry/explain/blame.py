@@ -51,6 +51,10 @@ class Blame(NamedTuple):
     def is_over(self) -> bool:
         return bool(self.spell and self.spell.until)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.part and self.part.activity == "paused")
+
 
 def leading(whole: View, facts: Facts) -> View:
     """The last minute where it differs from the whole run, unless it is only a lull between losses."""

@@ -26,7 +26,7 @@ _TOPICS = {
     "cores": ("cpu",),
     "start": ("startup", "credentials"),
 }
-_LEAST_PASSES, _BRIEF_PASS_BATCHES = 3, 2
+_LEAST_PASSES, _BRIEF_PASS_BATCHES, _MANY_BATCHES = 3, 2, 50
 _WASTEFUL_TIMES, _UNEVEN_TIMES, _TRIPS_A_LAP = 3, 2, 3
 _MANY_BAD, _MOSTLY_BAD = 0.05, 0.3
 
@@ -63,28 +63,37 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
         if cause in STORE_CAUSES:
             noted += _of_settings(found, setup, readings)
         if cause in (*STORE_CAUSES, *_TOPICS["code"], "startup"):
-            noted += [*_of_passes(setup, ledger, facts)] or _of_waste(setup, ledger)
+            noted += [*_of_passes(setup, ledger, facts, cause == "bandwidth")] or _of_waste(setup, ledger)
         if cause in ("bandwidth", "slow_stage"):
             noted += _of_workers(setup, facts.loader(ledger), facts)
         if cause == "slow_stage" and not (setup.workers or setup.writes):
             noted.append(
                 Circumstance("With num_workers=0, this runs in the trainer's process, between its steps.")
             )
-        is_cache_told = any(each.topic == "cache" or each.value for each in met) or readings.get("damaged")
-        if (
-            cause == "bandwidth"
-            and setup.cached
-            and setup.passes < _LEAST_PASSES
-            and readings.get("hits", 1) < _MOSTLY_BAD
-            and not is_cache_told
-        ):
-            change = (
-                "a cache that is filled before the job, or patience: later epochs find what this one fetches"
-            )
-            noted.append(
-                Circumstance("The cache is cold and still filling, so the data comes from the store.", change)
-            )
-    return noted
+        if cause == "bandwidth" and setup.cached and not any(e.topic in ("cache", "misses") for e in met):
+            noted += _of_cache(setup, readings)
+        if cause in ("filter", "bandwidth") and 0 < setup.ranks < facts.world_size:
+            noted.append(_of_sharing(setup, facts.world_size, cause))
+    return sorted(noted, key=lambda each: not each.explains)
+
+
+def _of_cache(setup: LoaderSettings, readings: vitals.Readings) -> Iterator[Circumstance]:
+    if "hits" not in readings:
+        fact = "Nothing goes through the cache, though cache_dir= is set."
+        change = "shardscope index, or a server that sends ETag or Last-Modified: a cache needs one of these"
+        yield Circumstance(fact, change, True)
+    elif setup.passes < _LEAST_PASSES and readings["hits"] < _MOSTLY_BAD and not readings["damaged"]:
+        change = "a cache that is filled before the job, or patience: later epochs find what this one fetches"
+        yield Circumstance("The cache is cold and still filling, so the data comes from the store.", change)
+
+
+def _of_sharing(setup: LoaderSettings, world_size: int, cause: str) -> Circumstance:
+    """That is right where ranks share a batch, as in tensor parallelism, but then no filter is by rank."""
+    return Circumstance(
+        f"The job has {world_size} ranks but divides the dataset by {setup.ranks}, so they read alike.",
+        "unless they need the same samples, no world_size= or filter by rank: the dataset divides itself",
+        cause == "filter",
+    )
 
 
 def _of_bad_samples(cause: str, readings: vitals.Readings, facts: Facts) -> Iterator[Circumstance]:
@@ -120,11 +129,22 @@ def _is_cut_small(setup: LoaderSettings, readings: vitals.Readings, activity: st
     return is_by_request and setup.range_bytes < min(1.5 * readings.get("read", 0), 1 << 20)
 
 
-def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts) -> Iterator[Circumstance]:
+def _of_passes(
+    setup: LoaderSettings, ledger: Ledger, facts: Facts, is_of_store: bool
+) -> Iterator[Circumstance]:
     first = sum(each.value for each in facts.all("first_batch"))
     waited = ledger.total(metrics.TRAINER_WAIT)
     passes = setup.passes - facts.earlier_passes.get(facts.loader(ledger), 0)
-    if passes < _LEAST_PASSES or first <= 0.6 * waited:
+    if first <= 0.6 * waited:
+        return
+    if passes < _LEAST_PASSES:
+        if setup.window_bytes and is_of_store and ledger.total(metrics.BATCHES) >= _MANY_BATCHES:
+            window = vitals.sized(setup.window_bytes)
+            yield Circumstance(
+                f"That was for the first batch, which waits for a shuffle window of up to {window}.",
+                "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
+                True,
+            )
         return
     batches = ledger.total(metrics.BATCHES) / passes
     fact = (

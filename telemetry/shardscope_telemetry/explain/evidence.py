@@ -19,6 +19,7 @@ from shardscope_telemetry.totals import Stats, by_label, stats_of, strictest_fil
 _LEAST_BATCHES = 10
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
 _STOP_SECONDS = 0.1
+_MOST_WARNINGS = 2
 
 
 def ending(how: Ending | None) -> str:
@@ -46,11 +47,19 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         sizes = [each.value for each in large if (each.url, each.sample) == (found.url, found.sample)]
         size = f" ({megabytes(sizes[0])})" if sizes and sizes[0] >= 1e5 else ""
         at = f", at {found.line}" if found.line else ""
-        return f"The slowest was {words.sample(found)}{size}, which took {words.lasting(found.value)}{at}."
+        others = [
+            each
+            for each in facts.all("slow_sample")[1:3]
+            if each.sample != found.sample or each.url != found.url
+        ]
+        more = f" Others were {words.listed((words.sample(e), e.value) for e in others)}." if others else ""
+        took = words.lasting(found.value)
+        return f"The slowest was {words.sample(found)}{size}, which took {took}{at}.{more}"
     if cause == "worker_died" and (found := facts.first("death")):
         memory = f" with {megabytes(found.value)} of memory" if found.value else ""
-        on = f", on {words.sample(found)}" if found.sample else ""
-        return f"Worker {found.worker} {found.detail}{memory}{on}."
+        on, count = f", on {words.sample(found)}" if found.sample else "", total(metrics.WORKER_RESTARTS)
+        more = f", the latest of {count:,.0f} deaths" if count > 1 else ""
+        return f"Worker {found.worker} {found.detail}{memory}{on}{more}."
     if cause == "memory" and (rate := total(metrics.MEMORY_GROWTH)):
         left, found = total(metrics.MEMORY_AVAILABLE), facts.first("leak")
         grown = f": {words.who(found)} has gained {megabytes(found.value)}" if found else ""
@@ -172,6 +181,10 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
     is_foreign = any(part.activity in ("computing", "blocked") for part in list(lost.parts)[:1])
     if is_foreign and cause != "none":
         yield "This loader's stages are not timed, so this is an inference from whether it used the CPU."
+    if cause != "none":
+        yield from (f"The log has warned: {each.detail}" for each in facts.all("warning")[:_MOST_WARNINGS])
+    if found.is_paused:
+        return  # what was timed in the workers has the pauses in it
     is_opening = any(part.activity == "open" for part in list(lost.parts)[:1])
     if cause in (*metrics.STORE_CAUSES, "cache_disk", "filter") or (cause == "startup" and is_opening):
         fetched = [f"{stats.bytes_read / 1e6:,.1f} MB read from the store"] * bool(stats.bytes_read)

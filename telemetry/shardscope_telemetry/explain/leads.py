@@ -134,6 +134,9 @@ def _job(view: View, facts: Facts) -> Lead | None:
             else CAUSE_NAMES[worst.cause]
         )
         sentence = f"{start} to rank {worst.rank} on {worst.host}, which waits on {why}."
+        if worst.alike:
+            most = f"most of all rank {worst.rank} on {worst.host}"
+            sentence = f"{start} as {worst.alike + 1} ranks wait on {why}, {most}."
         return Lead(Blame("other_rank"), sentence + unlike, worst.rank)
     found = blame(cause, view, facts)
     turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""

@@ -14,6 +14,7 @@ from shardscope_telemetry.vitals import brief
 _LONG_STEP_SECONDS = 0.25
 _LEAST_SAMPLED_SECONDS = 2.0
 _PAUSES_SHARE = 0.1
+_OUR_CALL = ", calling shardscope's "
 
 
 def troubles(ledger: Ledger, facts: Facts) -> Iterator[str]:
@@ -24,6 +25,11 @@ def troubles(ledger: Ledger, facts: Facts) -> Iterator[str]:
     # Where most steps take no time, the loop gathers a few batches and then works on them all.
     if long and long.usual > metrics.TRAINER_STEP.buckets[0]:
         yield f"{long.many:,.0f} steps took {long}. That is at least {long.share:.0%} of the steps' time."
+    steps = facts.all("step_line")[:KEPT]
+    ours = sum(each.value for each in steps if _OUR_CALL in each.line)
+    if ours >= max(_PAUSES_SHARE * sum(each.value for each in steps), 1.0):
+        share = ours / sum(each.value for each in steps)
+        yield f"The loop spends {share:.0%} of its steps on its own calls to shardscope, such as reads."
     if (rival := facts.first("rival")) and rival.is_since(facts.time - RECENT_SECONDS):
         yield (
             f"The thread {rival.detail} keeps {rival.value:.1f} of a core busy in the trainer's process, at "

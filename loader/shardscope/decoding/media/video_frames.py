@@ -8,10 +8,12 @@ from shardscope import checks
 from shardscope.decoding.media import containers
 from shardscope.decoding.media.containers import MAX_PIXELS
 from shardscope.errors import CorruptDataError
+from shardscope_telemetry.emit import events, stages
 
 TOLERANCE = 0.001  # seconds. Matroska rounds every frame's time to this
 
 _SHORTEST_SEEK = 0.25  # seconds. Over less, decoding on costs about the same
+_MANY_PASSED = 64
 
 
 class Frame(NamedTuple):
@@ -73,9 +75,14 @@ class Playhead:
         time += min(TOLERANCE, self._period / 2)
         if self._can_seek and self._key_frame_is_ahead(time):
             self._seek(time)
+        passed = 0
         while self.end <= time:
             if not self.step():
                 return False
+            passed += 1
+        if passed >= _MANY_PASSED and self._can_seek and (own := stages.clock_in_a_stage()):
+            fact = f"A video's frame took decoding {passed:,} others, as its key frames are far apart."
+            events.circumstance(own.dataset, "code", fact, "videos with more key frames, as by ffmpeg -g 16")
         return True
 
     def timeline(self) -> list[float]:
