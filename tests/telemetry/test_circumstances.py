@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import gzip
 import http.server
 import io
 import os
@@ -215,6 +216,14 @@ def test_workers_that_partitions_leave_unused_are_told(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name, partitions=1)
     found = verdict_on(dataset.map(functools.partial(delayed, 0.2)), name, num_workers=2)
     assert "only 1 of its 2 workers" in found.verdict and "partitions=" in found.advice[0], str(found)
+
+
+def test_workers_that_each_read_all_of_one_shard_are_told_so(store, name):
+    lines = (b'"%b"\n' % os.urandom(500).hex().encode() for _ in range(600))
+    store.put(f"{PREFIX}a.jsonl.gz", gzip.compress(b"".join(lines)))
+    dataset = StreamingDataset(PREFIX, name=name)
+    store.set_faults(Faults(rate=1.5e5))
+    assert "2 workers share each shard" in str(verdict_on(dataset, name, num_workers=2))
 
 
 def test_a_line_is_told_with_the_library_that_it_calls(tmp_path, name):

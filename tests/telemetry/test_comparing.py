@@ -155,6 +155,11 @@ def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
     assert "shuffle window of up to 800 MB" in found.verdict and "shuffle_bytes" in found.advice[0]
 
 
+def test_a_slow_first_batch_after_a_resume_is_put_down_to_that():
+    job = Job(steps_before=900).run(30, 1, AUGMENT).run(60)
+    assert "a resume at step 900" in job.verdict(False, [Finding("first_batch", "train", 30, 30)]).verdict
+
+
 def test_samples_that_mostly_fail_lead_the_verdict_with_their_error():
     job = (
         Job()

@@ -33,7 +33,7 @@ class Executor:
     @contextlib.contextmanager
     def runner(self, loader: DataLoader[Any], running: Pass, mover: BatchMover | None) -> Iterator[Runner]:
         tree, collate = running.start.tree, loader.collate_fn
-        describe(loader, tree, running.job)
+        describe(loader, tree, running.job, running.start.steps)
         is_users = collate not in (default_collate, default_convert)
         collation = Collation(
             collate, default_collate, loader.batch_sampler is not None, tree.pipeline.gives_batches, is_users

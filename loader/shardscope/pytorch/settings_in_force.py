@@ -18,12 +18,14 @@ _SLOW_CODECS = ("gz", "bz", "bz2", "xz")  # also as in .tgz
 _FILES_SIZED = 64
 
 
-def describe(loader: DataLoader[Any], tree: Tree, job: Job) -> None:
+def describe(loader: DataLoader[Any], tree: Tree, job: Job, steps_before: int) -> None:
     partitions, name = len(job.partitions), tree.pipeline.name
     workers, prefetch = min(loader.num_workers, partitions), loader.prefetch_factor or 0
     fixed = partitions if tree.pipeline.partitions else None
     setup = settings_of(tree, workers, fixed, loader.persistent_workers, prefetch)
-    trainer.describe(name, setup._replace(unused_workers=loader.num_workers - workers, ranks=job.ranks))
+    setup = setup._replace(unused_workers=loader.num_workers - workers, ranks=job.ranks)
+    setup = setup._replace(steps_before=steps_before, readers_a_shard=_readers_a_shard(tree, job))
+    trainer.describe(name, setup)
     note_options(loader, name)
 
 
@@ -63,6 +65,15 @@ def settings_of(
         object_bytes=sum(file.size or 0 for file in some) / max(len(some), 1),
         changed={name: text for name, each in settings.items() if (text := _unlike_default(each))},
     )
+
+
+def _readers_a_shard(tree: Tree, job: Job) -> float:
+    """Of a single source whose shards can only be read from their start."""
+    (path, input), *others = tree.pipeline.sources()
+    files, pieces = input.source.files, len(tree.order(path, input).supply_of(0).units)
+    if others or not files or (pieces > len(files) and not files[0].url.endswith((*_SLOW_CODECS, "zst"))):
+        return 0.0
+    return job.layout.partitions / len(files)
 
 
 def _unlike_default(settings: Any) -> str:

@@ -28,6 +28,7 @@ _TOPICS = {
 }
 _LEAST_PASSES, _BRIEF_PASS_BATCHES, _MANY_BATCHES = 3, 2, 50
 _WASTEFUL_TIMES, _UNEVEN_TIMES, _TRIPS_A_LAP = 3, 2, 3
+_FOR_ALL_OF_A_SHARD = ("body", "decompress", "parse")
 _MANY_BAD, _MOSTLY_BAD = 0.05, 0.3
 
 
@@ -63,9 +64,24 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
         if cause in STORE_CAUSES:
             noted += _of_settings(found, setup, readings)
         if cause in (*STORE_CAUSES, *_TOPICS["code"], "startup"):
-            noted += [*_of_passes(setup, ledger, facts, cause == "bandwidth")] or _of_waste(setup, ledger)
+            noted += [*_of_passes(setup, ledger, facts, cause)] or _of_waste(setup, ledger)
         if cause in ("bandwidth", "slow_stage"):
             noted += _of_workers(setup, facts.loader(ledger), facts)
+        if (
+            setup.readers_a_shard >= _UNEVEN_TIMES
+            and found.part
+            and found.part.activity in _FOR_ALL_OF_A_SHARD
+        ):
+            fact = f"{setup.readers_a_shard:,.0f} workers share each shard, and each reads it from its start."
+            change = (
+                "at least as many shards as the job has workers, by shardscope rewrite; for CSV, an index"
+            )
+            noted.append(Circumstance(fact, change, True))
+        if cause == "slow_stage" and readings.get("filtered", 0) >= _MOSTLY_BAD:
+            fact = f"A filter drops {readings['filtered']:.0%} of the samples."
+            noted.append(
+                Circumstance(fact, "that filter before decoding and other costly stages, if it is after them")
+            )
         if cause == "slow_stage" and not (setup.workers or setup.writes):
             noted.append(
                 Circumstance("With num_workers=0, this runs in the trainer's process, between its steps.")
@@ -129,22 +145,15 @@ def _is_cut_small(setup: LoaderSettings, readings: vitals.Readings, activity: st
     return is_by_request and setup.range_bytes < min(1.5 * readings.get("read", 0), 1 << 20)
 
 
-def _of_passes(
-    setup: LoaderSettings, ledger: Ledger, facts: Facts, is_of_store: bool
-) -> Iterator[Circumstance]:
+def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts, cause: str) -> Iterator[Circumstance]:
     first = sum(each.value for each in facts.all("first_batch"))
     waited = ledger.total(metrics.TRAINER_WAIT)
     passes = setup.passes - facts.earlier_passes.get(facts.loader(ledger), 0)
     if first <= 0.6 * waited:
         return
     if passes < _LEAST_PASSES:
-        if setup.window_bytes and is_of_store and ledger.total(metrics.BATCHES) >= _MANY_BATCHES:
-            window = vitals.sized(setup.window_bytes)
-            yield Circumstance(
-                f"That was for the first batch, which waits for a shuffle window of up to {window}.",
-                "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
-                True,
-            )
+        if cause in ("bandwidth", "slow_stage") and ledger.total(metrics.BATCHES) >= _MANY_BATCHES:
+            yield _of_first_batch(setup, cause == "bandwidth")
         return
     batches = ledger.total(metrics.BATCHES) / passes
     fact = (
@@ -161,6 +170,24 @@ def _of_passes(
         fact += f" Each first fills a shuffle window of up to {vitals.sized(setup.window_bytes)}."
         change += "; or a lower shuffle_bytes="
     yield Circumstance(fact, change)
+
+
+def _of_first_batch(setup: LoaderSettings, is_of_store: bool) -> Circumstance:
+    if setup.steps_before:
+        return Circumstance(
+            f"That was for the first batch of a resume at step {setup.steps_before:,}, which reads again "
+            "the open shuffle window, a compressed shard from its start, and the span of pack or flat_map.",
+            "for quicker resumes: plain or smaller shards, or a lower shuffle_bytes= or block_bytes=",
+            True,
+        )
+    if not (setup.window_bytes and is_of_store):
+        return Circumstance("Most of the waiting was for the first batch.")
+    window = vitals.sized(setup.window_bytes)
+    return Circumstance(
+        f"That was for the first batch, which waits for a shuffle window of up to {window}.",
+        "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
+        True,
+    )
 
 
 def _of_laps(source: str, ledger: Ledger) -> Iterator[Circumstance]:
