@@ -126,7 +126,12 @@ def worse(readings: Readings, usual: Readings, side: Side, then: str) -> str:
         vital, value, other = VITALS[name], readings[name], usual[name]
         high, low = (value, other)[:: vital.worse or 1]
         is_far = high - low >= _WORSE_SHARE if vital.shown is _share else high >= _WORSE_TIMES * low
-        if vital.worse and is_far and high >= vital.least and (name != "rate" or value < _FULL_RATE):
+        if (
+            vital.worse
+            and is_far
+            and high - low >= 4 * vital.least
+            and (name != "rate" or value < _FULL_RATE)
+        ):
             found.append(f"{vital.words.format(vital.shown(value))} ({then} {vital.shown(other)})")
     return ", ".join(found)
 

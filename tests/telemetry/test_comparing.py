@@ -160,6 +160,12 @@ def test_a_slow_first_batch_after_a_resume_is_put_down_to_that():
     assert "a resume at step 900" in job.verdict(False, [Finding("first_batch", "train", 30, 30)]).verdict
 
 
+def test_other_reads_that_take_the_link_are_told():
+    job = Job().run(100, 0.5, LATENCY | {"activity": "body"}).add(catalogue.READ_BYTES, 1e8, source="store")
+    found = job.add(catalogue.READ_BYTES, 3e8, source="store", dataset="").verdict()
+    assert "300 MB with shardscope.open or the like, which is 75% of its traffic" in found.verdict
+
+
 def test_samples_that_mostly_fail_lead_the_verdict_with_their_error():
     job = (
         Job()

@@ -7,6 +7,7 @@ import pytest
 from shardscope_telemetry import steps
 from shardscope_telemetry.collect.causes import Read, is_slow_object
 from shardscope_telemetry.collect.growth import MemoryHistory, Reading
+from shardscope_telemetry.collect.outages import Outages
 
 LONG = Read("a", 10, 12, is_done=False)
 
@@ -104,3 +105,20 @@ def test_a_rank_that_enters_the_list_of_laggards_is_not_blamed_for_its_whole_pas
     earlier = dict.fromkeys(range(8), 50) | {8: 49}
     recent = loss(earlier | {0: 70, 8: 52}).since(loss(earlier))
     assert [(each.rank, each.seconds) for each in recent.laggards[:2]] == [(0, 20), (8, 2)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_outage"),
+    [
+        ([(0, True), (60, True), (16, False), (16, False)], True),
+        ([(60, True), (16, False), (16, False), (3, True), (0, True)], True),  # reads still pause after it
+        ([(60, True), (16, False), (16, False), (3, True), (2, True)], False),  # some fail anew
+        ([(40, True)] * 6 + [(2, False), (1, False)], False),  # the unluckiest of many are left
+        ([(0, True), (1, False), (0, False), (0, False)], False),  # one failure and a long pause
+    ],
+)
+def test_an_outage_is_told_from_requests_of_which_some_fail(seconds, is_outage):
+    outages = Outages()
+    for at, (failures, has_bytes) in enumerate(seconds):
+        outages.take(at + 1, failures, has_bytes)
+    assert outages.explains_pauses(len(seconds)) == is_outage

@@ -135,7 +135,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             core, batching = self._choice.core, self._choice.batching or batching
         if core and runs_as_it_is(streamed):
             self._tracker = Tracker(core, 1, *batching)
-            self._tracked().upcoming()  # refuses now a layout that cannot work
+            with trainer.preparing(core.pipeline.name, "open"):
+                self._tracked().upcoming()  # refuses now a layout that cannot work
 
     def __len__(self) -> int:
         if self._tracker is None:

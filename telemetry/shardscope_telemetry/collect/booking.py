@@ -128,18 +128,18 @@ class Booking:
     def _cause(self, source: str, activity: str, sight: Sight, waited: float) -> str:
         cause = metrics.ACTIVITIES[activity].cause
         url = self._long_awaited(source, sight) if activity in (*_READING, "retry", "backoff") else ""
-        # One failure is chance, however long the pause after it.
-        is_chance = activity == "backoff" and self._recent.retried.count(url) <= _MANY_FAILURES
+        # A few failures are chance, however long the pauses after them, and so are many among many more.
+        own, retries = self._recent.retried.count(url), len(self._recent.retried)
+        is_chance = cause == "retries" and own < retries / 4
+        is_chance |= activity == "backoff" and own <= _MANY_FAILURES
         if url and not is_chance and self._is_slow(url, source):
             self._kept.add(Finding("slow_object", self._dataset, waited, time.time(), url=url))
             return "slow_object"
         if cause == "retries":
-            silence = time.monotonic() - self._recent.bytes_at.get(source, 0.0)
-            # During a pause no one asks, so the store's silence says something only after further attempts.
-            is_asked = activity == "retry" or self._recent.failures[source] >= _MANY_FAILURES
-            if is_asked and causes.is_outage(silence, self._reads(source)):
-                self._recent.outages.add(source)
-            return "outage" if source in self._recent.outages else cause
+            outages, now = self._recent.outages[source], time.monotonic()
+            # During a pause no one asks, so the store's silence says nothing.
+            is_silent = activity == "retry" and causes.is_outage(now - outages.bytes_at, self._reads(source))
+            return "outage" if is_silent or outages.explains_pauses(now) else cause
         if sight.after_death and cause in _PLAIN:
             return "worker_died"
         if activity in ("handover", "receive") and self._total(metrics.SHARED_MEMORY_MISSES):

@@ -6,11 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.collect.causes import LEAST_OUTLIER_SECONDS, Read
+from shardscope_telemetry.collect.outages import Outages
 from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
 
 Doing = tuple[str, str, str]  # source, activity, the stage's name
 
 _READS_KEPT, _LOOKS_KEPT = 128, 30
+_CALM_SECONDS = 60.0  # without a failure, after which the earlier ones are forgotten
 _ACTIVITIES_OF_WATCHED = {"starting": "startup", "computing": "computing", "blocked": "blocked"}
 
 
@@ -39,38 +41,38 @@ class Work:
 class Recent:
     def __init__(self) -> None:
         self.work: dict[int, Work] = {}  # by pid
-        self.bytes_at: dict[str, float] = {}  # by source, when some from its store were last reported
         self._reads: deque[SpanRecord] = deque(maxlen=_READS_KEPT)
         self._watched: dict[str, dict[str, float]] = {}  # each loader's latest
         self._fresh: set[str] = set()
         self.collections: deque[float] = deque([0.0], maxlen=64)  # the seconds of garbage in some reports
-        self.failures = Counter[str]()  # by source, since it last sent bytes
+        self._failed_at = 0.0
         self.retried: deque[object] = deque(maxlen=_READS_KEPT)  # the URLs of the latest retries
         self.paused = defaultdict[int, deque[bool]](lambda: deque(maxlen=_LOOKS_KEPT))  # by pid, at each look
-        self.outages: set[str] = set()  # sources that are out, or whose reads still pause after it
+        self.outages = defaultdict[str, Outages](Outages)  # by source
 
     def take(self, report: Report, at: float) -> float:
         """Returns the seconds of work in it."""
-        rows = {}
+        rows, fetched, failures = {}, set[str](), Counter[str]()
         for (metric, *labels), row in report["rows"]:
             if metric == metrics.WORK_SECONDS.name:
                 rows[labels[0], labels[1], labels[2]] = row[-1]
                 if labels[1] == "gc" and row[-1] >= LEAST_OUTLIER_SECONDS / 2:
                     self.collections.append(row[-1])
             elif metric == metrics.READ_BYTES.name and labels[1] == "store":
-                self.bytes_at[labels[0]], self.failures[labels[0]] = at, 0
+                fetched.add(labels[0])
             elif metric in (metrics.RETRIES.name, metrics.RECONNECTS.name):
-                self.failures[labels[0]] += int(row[-1])
+                failures[labels[0]] += int(row[-1])
             elif metric == metrics.WATCHED_WAIT.name and row[-1] > 0:
                 if labels[0] not in self._fresh:
                     self._fresh.add(labels[0])
                     self._watched[labels[0]] = defaultdict(float)
                 self._watched[labels[0]][_ACTIVITIES_OF_WATCHED[labels[1]]] += row[-1]
-        if self.outages and rows:
-            self.outages &= {source for source, activity, _ in rows if activity in ("retry", "backoff")} | {
-                source for source in self.outages if self.failures[source]
-            }
+        for source in fetched | failures.keys():
+            self.outages[source].take(at, failures[source], source in fetched)
         self.work.setdefault(report["pid"], Work(at)).take(rows, at)
+        if at - self._failed_at > _CALM_SECONDS:
+            self.retried.clear()
+        self._failed_at = at if failures else self._failed_at
         self.retried += (
             each["attributes"].get("url") for each in report["spans"] if each["name"] == metrics.RETRY.name
         )

@@ -290,7 +290,7 @@ class _Adviser:
                 self._cured(),
             )
             return
-        if evidence.early_refusals(self._ledger):
+        if evidence.early_refusals(self._whole):
             yield (
                 "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them",
                 None,

@@ -60,6 +60,8 @@ def circumstances(found: Blame, basis: Ledger, ledger: Ledger, facts: Facts) -> 
         noted.append(Circumstance(fact, "cache_dir= on a sound disk that nothing else writes to", True))
     if cause == "bandwidth" and found.part and found.part.activity == "first_byte":
         noted += _of_laps(found.part.source, basis)
+    if cause == "bandwidth" and found.part and found.part.source:
+        noted += _of_other_reads(basis)
     if setup := facts.setup(ledger):
         if cause in STORE_CAUSES:
             noted += _of_settings(found, setup, readings)
@@ -169,7 +171,7 @@ def _of_passes(setup: LoaderSettings, ledger: Ledger, facts: Facts, cause: str) 
     if setup.window_bytes:
         fact += f" Each first fills a shuffle window of up to {vitals.sized(setup.window_bytes)}."
         change += "; or a lower shuffle_bytes="
-    yield Circumstance(fact, change)
+    yield Circumstance(fact, change * (cause not in ("connecting", "startup")))  # which have better cures
 
 
 def _of_first_batch(setup: LoaderSettings, is_of_store: bool) -> Circumstance:
@@ -188,6 +190,19 @@ def _of_first_batch(setup: LoaderSettings, is_of_store: bool) -> Circumstance:
         "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
         True,
     )
+
+
+def _of_other_reads(ledger: Ledger) -> Iterator[Circumstance]:
+    fetched, opened = (
+        ledger.total(metrics.READ_BYTES, source="store", **each) for each in ({}, {"dataset": ""})
+    )
+    if opened > _MOSTLY_BAD * fetched:
+        yield Circumstance(
+            f"The job also fetched {vitals.sized(opened)} with shardscope.open or the like, which is "
+            f"{opened / fetched:.0%} of its traffic and shares the link.",
+            "making those other reads slower, or at another time",
+            True,
+        )
 
 
 def _of_laps(source: str, ledger: Ledger) -> Iterator[Circumstance]:

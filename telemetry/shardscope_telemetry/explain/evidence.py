@@ -191,7 +191,8 @@ def details(found: Blame, view: View, readings: vitals.Readings, facts: Facts) -
         count = ledger.total(metrics.ATTEMPTS, operation="list") * is_opening
         listings = [f"{count:,.0f} listing requests"] * bool(count)
         yield _sentence([*fetched, *listings, *vitals.told(readings, "storage")])
-        if (late := tail_of(ledger, metrics.FIRST_BYTE, 2 * _STOP_SECONDS)) and late.share > 1 / 3:
+        late = tail_of(ledger, metrics.FIRST_BYTE, 2 * _STOP_SECONDS)
+        if late and late.share > 1 / 3 and cause != "connecting":
             yield f"The store answers unevenly: {late.many:,.0f} requests took {late}."
     is_failing = cause in ("throttled", "outage", "retries", "credentials")
     if is_failing and (

@@ -121,6 +121,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
     noted = circumstances(found, basis, ledger, facts)
     is_explained = any(each.explains for each in noted)
+    if is_explained and found.cause == "slow_object":  # and the objects were just those that it met
+        sentences.remove(named[0])
     changed = evidence.changes(found.cause, basis, ledger) if found.share and not found.is_paused else ""
     sentences += [changed, evidence.delayed(delay)]
     sentences += [each.fact for each in noted if each.explains]

@@ -5,6 +5,7 @@ A hub counts the requests that it redirects, and allows few, so each range must 
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from urllib.parse import urljoin
@@ -26,6 +27,7 @@ from shardscope_telemetry.redact import public_url
 MAX_REDIRECTS = 8
 _MAX_TARGETS = 4096
 _POLL_SECONDS = 0.05
+_SLOW_HOP_SECONDS = 0.1
 
 
 class UrlLocks:
@@ -92,6 +94,7 @@ class Redirects:
 
     def _resolve(self, url: str, host: str, wanted: str | None, attempt: Attempt) -> Answer:
         first_wanted = None if host in self._hosts_to_ask_without_range else wanted
+        began = time.monotonic()
         answer, target = self._follow(url, url, first_wanted, wanted, attempt)
         if answer.status >= 300:
             self._targets.pop(url, None)
@@ -99,8 +102,12 @@ class Redirects:
         if target:
             self._redirecting_hosts.add(host)
             first, then = (parse_url(each).netloc for each in (url, target))  # without any login
-            fact = f"{first} redirects to {then}, so each new object takes a further request."
-            events.circumstance(stages.clock().dataset, "storage", fact, "URLs that need no redirect")
+            hop, last = attempt.sent_at - began, time.monotonic() - attempt.sent_at
+            fact = f"{first} redirects to {then}, which took {hop * 1e3:,.0f} ms for the latest new object."
+            is_slow = hop > max(2 * last, _SLOW_HOP_SECONDS)
+            events.circumstance(
+                stages.clock().dataset, "storage", fact, "URLs that need no redirect", is_slow
+            )
         if host in self._redirecting_hosts:
             self._targets[url] = target or url
             if len(self._targets) > _MAX_TARGETS:
