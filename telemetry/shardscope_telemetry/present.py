@@ -15,7 +15,7 @@ from shardscope_telemetry.steps import JobLoss
 RECENT_SECONDS = 60.0
 _MARK_SECONDS = 2.0
 _MOST_PERIODS, _FRESH_PERIODS = 80, 30  # the latest are never merged
-_CALM_SECONDS = 5.0  # without a loss, before a spell can be called over
+_LULL_SECONDS, _CALM_SECONDS = 1.0, 5.0  # without a loss, before that is told, and a spell is called over
 _SLOWER, _SLOW_PERIODS, _LEAST_STEPS, _LEAST_STEP_SECONDS = 1.3, 2, 10, 0.005
 
 
@@ -28,6 +28,7 @@ class Spell(NamedTuple):
         until: When it ended. None while it goes on, or keeps coming back.
         lost: The seconds that it cost.
         seconds: The seconds of waiting and steps in it.
+        calm: For how many seconds it has let up, if that is too short yet to call it over. Otherwise 0.
     """
 
     cause: str
@@ -35,6 +36,7 @@ class Spell(NamedTuple):
     until: float | None
     lost: float
     seconds: float = 0.0
+    calm: float = 0.0
 
 
 class Slowdown(NamedTuple):
@@ -199,7 +201,10 @@ def _spell(periods: Sequence[_Period], cause: str, usual: float, recent: float) 
     # A loss that comes in bursts is over only when the next is well overdue.
     bursts = [periods[at] for at in above if first <= at <= last]
     pause = max((later.start - earlier.end for earlier, later in itertools.pairwise(bursts)), default=0.0)
-    is_over = sum(each.seconds for each in periods[last + 1 :]) > max(_CALM_SECONDS, 1.5 * pause)
+    calm = sum(each.seconds for each in periods[last + 1 :])
+    is_over, is_lull = (calm > max(least, 1.5 * pause) for least in (_CALM_SECONDS, _LULL_SECONDS))
     own = periods[first : last + 1 if is_over else None]
     lost, seconds = sum(each.lost.get(cause, 0.0) for each in own), sum(each.seconds for each in own)
-    return Spell(cause, own[0].start, own[-1].end if is_over else None, lost, seconds)
+    if is_over:
+        return Spell(cause, own[0].start, own[-1].end, lost, seconds)
+    return Spell(cause, own[0].start, None, lost, seconds, calm * is_lull)

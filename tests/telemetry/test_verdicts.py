@@ -84,6 +84,13 @@ def test_an_outage_is_said_to_be_over_and_then_leaves_the_verdict(age):
     assert (spell.since, spell.until) == pytest.approx((age, age + 90), abs=2)
 
 
+def test_a_loss_that_has_just_stopped_is_not_said_to_go_on():
+    job = Job().run(20).run(10, 1, OUTAGE)
+    assert "The waiting is now 100%" in job.verdict().verdict
+    said = job.run(4).verdict().verdict
+    assert "let up in the last 4.0 s" in said and "waiting is now" not in said
+
+
 def test_a_finished_job_is_judged_on_all_of_its_time():
     found = Job().run(100).run(90, 1, OUTAGE).run(300).verdict(is_running=False)
     assert found.cause == "outage" and "from 00:01:40 UTC until 00:03:10 UTC" in found.verdict

@@ -52,6 +52,10 @@ class Blame(NamedTuple):
         return bool(self.spell and self.spell.until)
 
     @property
+    def has_let_up(self) -> bool:
+        return bool(self.spell and self.spell.calm)
+
+    @property
     def is_paused(self) -> bool:
         return bool(self.part and self.part.activity == "paused")
 

@@ -49,7 +49,7 @@ def own_waiting(view: View, facts: Facts) -> Lead:
     rest = f" ({lost.share:.0%} waiting in all)" if lost.share - found.share >= 0.01 else ""
     sentence = f"{'Waited on' if found.is_over else start} {found.name} {found.share:.0%} {of_time}{rest}."
     spell = found.spell
-    if spell and (spell.until or view.is_recent or has_set_in(found, view)):
+    if spell and (spell.until or spell.calm or view.is_recent or has_set_in(found, view)):
         sentence += f" {_when(spell, facts)}"
     return Lead(found, sentence)
 
@@ -64,7 +64,8 @@ def _when(spell: Spell, facts: Facts) -> str:
     if spell.until:
         until = moment(spell.until, facts.time, facts.is_running)
         return f"That is over: it cost {lasting(spell.lost)}, from {since} until {until}."
-    return f"It began at {since}, and has cost {lasting(spell.lost)} since."
+    lull = f" It has let up in the last {lasting(spell.calm)}, and may be over." if spell.calm else ""
+    return f"It began at {since}, and has cost {lasting(spell.lost)} since.{lull}"
 
 
 def earlier(whole: View, now: Blame, facts: Facts) -> Iterator[str]:

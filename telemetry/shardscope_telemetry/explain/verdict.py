@@ -117,7 +117,8 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     sentences = [lead.sentence, named[0]] if causes[0] is found else [named[0], lead.sentence]
     forecast, is_calm = Forecast(basis, facts.setup(ledger)), causes == [Blame()] and not facts.ending
     delay, share_now = delay_of(found, basis, facts), breakdown_of(basis).share
-    if lead is own and has_set_in(found, view) and share_now > WORSE * view.lost.share:
+    is_worse = has_set_in(found, view) and not found.has_let_up and share_now > WORSE * view.lost.share
+    if lead is own and is_worse:
         sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
     noted = circumstances(found, basis, ledger, facts)
     is_explained = any(each.explains for each in noted)

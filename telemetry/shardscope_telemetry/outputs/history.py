@@ -44,6 +44,14 @@ def _with_whole_error(span: SpanRecord) -> SpanRecord:
     return span
 
 
+def _finishes(span: SpanRecord, seen: record.Sighting) -> bool:
+    """A read that the end of the job cancels stays unfinished."""
+    get = span["attributes"].get
+    return (
+        get("url") == seen.url and get("outcome") in ("ok", "failed") and span["end"] / 1e9 > seen.time - 0.5
+    )
+
+
 class HistoryOutput(Output):
     def __init__(self, rank: RankView) -> None:
         super().__init__(rank)
@@ -59,11 +67,9 @@ class HistoryOutput(Output):
         self.epochs.take(report)
         for span in report["spans"]:
             self._troubles.take(_with_whole_error(span))
-            # A read that the end of the job cancels stays unfinished.
-            if self._unfinished and span["attributes"].get("outcome") in ("ok", "failed"):
-                url = str(span["attributes"].get("url"))
-                if url in self._unfinished and span["end"] / 1e9 > self._unfinished[url].time - 0.5:
-                    del self._unfinished[url]
+            seen = self._unfinished and self._unfinished.get(str(span["attributes"].get("url")))
+            if seen and _finishes(span, seen):
+                del self._unfinished[seen.url]
 
     def tick(self) -> None:
         for seen in self.rank.workers():
@@ -71,7 +77,9 @@ class HistoryOutput(Output):
                 self._troubles.prolong_stall(seen.worker, seen.time - seen.seconds, seen.time)
             if seen.stage == "storage" and seen.url and seen.seconds >= _BLOCKED_SECONDS:
                 self._unfinished.pop(seen.url, None)
-                self._unfinished[seen.url] = seen
+                # The worker was last looked at a moment ago, and may have reported the read's end since.
+                if not any(_finishes(span, seen) for span in self.recent_spans):
+                    self._unfinished[seen.url] = seen
         for url in list(self._unfinished)[:-_MAX_UNFINISHED]:
             del self._unfinished[url]
         if time.time() - self._points[-1].time >= self._point_seconds:
