@@ -141,10 +141,11 @@ class Ledger:
         count = sum(sum(row[:-1]) for _, row in self.select(histogram))
         return self.total(histogram) / count if count else None
 
-    def _matching(self, metric: Metric, wanted: Mapping[str, str]) -> list[tuple[Series, list[float]]]:
+    def _matching(self, metric: Metric, wanted: Mapping[str, str]) -> Iterable[tuple[Series, list[float]]]:
         if not wanted.keys() <= set(metric.label_names):
             return []
-        found = list(self._tables.get(metric.name, _NO_ROWS).items())
+        # A copy, for callers that add as they go. A list of so many pairs would set off garbage collections.
+        found: Iterable[tuple[Series, list[float]]] = self._tables.get(metric.name, {}).copy().items()
         for label, value in wanted.items():
             at = 1 + metric.label_names.index(label)
             found = [each for each in found if each[0][at] == value]
@@ -155,3 +156,12 @@ class Ledger:
         table = self._tables.setdefault(metric.name, {})
         row = table[series] = old.copy() if (old := table.get(series)) else empty_row(metric)
         return row
+
+
+def by_label(ledger: Ledger, metric: Metric, label: str, **wanted: str) -> dict[str, float]:
+    """The totals that are not zero, the greatest first, over the rows that carry the wanted labels."""
+    totals: dict[str, float] = {}
+    for labels, row in ledger.select(metric, **wanted):
+        if row[-1] > 0:
+            totals[labels[label]] = totals.get(labels[label], 0.0) + row[-1]
+    return dict(sorted(totals.items(), key=lambda each: -each[1]))

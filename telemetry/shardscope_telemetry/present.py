@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardscope_telemetry.breakdown import NOTICEABLE_SHARE, Breakdown, breakdown_of
 from shardscope_telemetry.catalogue import BATCHES, TRAINER_STEP
 from shardscope_telemetry.findings import ADDED_UP, Finding, Findings, gained
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.steps import JobLoss
 
@@ -135,10 +135,8 @@ class Past:
 
 
 def _mark(time: float, totals: Ledger, job: JobLoss | None, findings: Sequence[Finding]) -> _Mark:
-    steps = {
-        labels["dataset"]: (row[-1], totals.total(BATCHES, **labels))
-        for labels, row in totals.select(TRAINER_STEP)
-    }
+    batches, stepped = (by_label(totals, each, "dataset") for each in (BATCHES, TRAINER_STEP))
+    steps = {name: (seconds, batches.get(name, 0.0)) for name, seconds in stepped.items()}
     return _Mark(time, totals, job, breakdown_of(totals, in_detail=False), steps, findings)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry import vitals
 from shardscope_telemetry.findings import COLLECTIVE, KEPT, Finding, ranked, shares
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.steps import Member, Steps
 
 _LEAST_SAMPLED = 4.0  # seconds of steps, for their shares to be more than chance
@@ -111,15 +111,6 @@ def stats_of(ledger: Ledger, seconds: float) -> Stats:
         worker_restarts=count(metrics.WORKER_RESTARTS),
         samples_filtered=count(metrics.SAMPLES_FILTERED),
     )
-
-
-def by_label(ledger: Ledger, metric: metrics.Metric, label: str) -> dict[str, float]:
-    """The totals that are not zero, the greatest first."""
-    totals: dict[str, float] = {}
-    for labels, row in ledger.select(metric):
-        if row[-1] > 0:
-            totals[labels[label]] = totals.get(labels[label], 0.0) + row[-1]
-    return dict(sorted(totals.items(), key=lambda each: -each[1]))
 
 
 def member_of(host: str, ledger: Ledger, steps: Sequence[Steps]) -> Member:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from shardscope_telemetry import catalogue
+from shardscope_telemetry.ledger import by_label
 from shardscope_telemetry.record import find_records, read_record
-from shardscope_telemetry.totals import by_label
 from tests.support import free_port, run_python, service
 from tests.support.cli import run_cli
 from tests.support.shards import write_shards

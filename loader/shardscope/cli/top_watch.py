@@ -14,7 +14,7 @@ from shardscope_telemetry import catalogue, page_tokens, totals
 from shardscope_telemetry.breakdown import with_unfinished
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.record import Sighting
 from shardscope_telemetry.redact import public_url
 from shardscope_telemetry.scrape import STATUS_PATH, Status, ledgers_in, status_in
@@ -98,7 +98,7 @@ def _facts(rank: str, now: _Look, before: _Look) -> Facts:
 
 
 def _info(ledger: Ledger, label: str) -> str:
-    return next(iter(totals.by_label(ledger, catalogue.INFO, label)), "")
+    return next(iter(by_label(ledger, catalogue.INFO, label)), "")
 
 
 def _row(run: str, rank: str, now: _Look, before: _Look) -> Row:

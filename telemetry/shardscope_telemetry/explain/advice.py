@@ -11,9 +11,8 @@ from shardscope_telemetry.explain.code import Delay, delay_of
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
 from shardscope_telemetry.explain.words import counted
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.loaders import LoaderSettings
-from shardscope_telemetry.totals import by_label
 from shardscope_telemetry.vitals import readings_of, sized
 
 _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising

@@ -6,10 +6,9 @@ from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import NOTICEABLE_SHARE, Breakdown, Part, breakdown_of
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.words import CAUSE_NAMES
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.present import Spell
 from shardscope_telemetry.steps import JobLoss
-from shardscope_telemetry.totals import by_label
 
 # Any job has some of these. The other causes are incidents.
 ORDINARY = (
@@ -109,11 +108,8 @@ def blame(cause: str, view: View, facts: Facts) -> Blame:
 
 def _source_to_blame(cause: str, view: View) -> str | None:
     """The one among several that explains most of the time."""
-    total = view.ledger.total
-    lost = {
-        source: total(metrics.LOST_PARTS, cause=cause, source=source)
-        for source in by_label(view.ledger, metrics.WORK_SECONDS, "dataset")
-    }
+    of_cause = by_label(view.ledger, metrics.LOST_PARTS, "source", cause=cause)
+    lost = {each: of_cause.get(each, 0.0) for each in by_label(view.ledger, metrics.WORK_SECONDS, "dataset")}
     worst = max(lost, key=lost.__getitem__, default=None)
     stands_out = (
         len(lost.keys() - {""}) > (worst != "")

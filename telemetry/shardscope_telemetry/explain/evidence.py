@@ -13,8 +13,8 @@ from shardscope_telemetry.explain.forecast import Forecast
 from shardscope_telemetry.explain.tails import Tail, tail_of
 from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, counted, megabytes
 from shardscope_telemetry.findings import Ending, Finding, shares
-from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.totals import Stats, by_label, stats_of, strictest_filter
+from shardscope_telemetry.ledger import Ledger, by_label
+from shardscope_telemetry.totals import Stats, stats_of, strictest_filter
 
 _LEAST_BATCHES = 10
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10

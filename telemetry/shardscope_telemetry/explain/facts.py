@@ -6,11 +6,10 @@ from typing import Literal
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.findings import KEPT, Ending, Finding, Findings, Kind, ranked
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Present, Spell
 from shardscope_telemetry.steps import JobLoss
-from shardscope_telemetry.totals import by_label
 
 
 @dataclass(frozen=True)

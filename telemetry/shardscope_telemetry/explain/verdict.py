@@ -15,11 +15,11 @@ from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
 from shardscope_telemetry.explain.leads import WORSE, earlier, has_set_in, is_on_device, opening, own_waiting
 from shardscope_telemetry.explain.words import lasting
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.mixing import poorly_mixed
 from shardscope_telemetry.present import RECENT_SECONDS, Spell
 from shardscope_telemetry.redact import printable
-from shardscope_telemetry.totals import by_label, stats_of
+from shardscope_telemetry.totals import stats_of
 from shardscope_telemetry.vitals import readings_of
 
 _FIND_THE_CHANGE = (

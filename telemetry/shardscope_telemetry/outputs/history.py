@@ -6,11 +6,10 @@ from collections import deque
 from typing import Any, cast
 
 from shardscope_telemetry import catalogue, identity, periods, record
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.loaders import loaders
 from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.outputs.epochs import Epochs
-from shardscope_telemetry.totals import by_label
 from shardscope_telemetry.troubles import Troubles
 from shardscope_telemetry.wire.messages import Report, SpanRecord
 from shardscope_telemetry.wire.status import live

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from shardscope_telemetry import catalogue, periods, private, record, settings
+from shardscope_telemetry.ledger import by_label
 from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.outputs.history import history_of
-from shardscope_telemetry.totals import by_label
 from shardscope_telemetry.wire import quick_json
 from shardscope_telemetry.wire.messages import Report, SpanRecord
 from shardscope_telemetry.wire.recorder import warn

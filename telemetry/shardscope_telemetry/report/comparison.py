@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import breakdown_of
 from shardscope_telemetry.explain.recorded import BAD_ENDS
+from shardscope_telemetry.ledger import by_label
 from shardscope_telemetry.record import RankRecord
 from shardscope_telemetry.report.markup import percent, render, size
 from shardscope_telemetry.report.totals import summed
-from shardscope_telemetry.totals import by_label, named_stages
+from shardscope_telemetry.totals import named_stages
 
 Kind = Literal["lost", "step", "stage", "store"]
 _Count = Callable[[RankRecord], float]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain.words import STAGE_NAMES
-from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.mixing import mixing_of
 from shardscope_telemetry.record import RankRecord
 from shardscope_telemetry.report.markup import duration, percent, size
-from shardscope_telemetry.totals import by_label, filtered_share, member_of, padding_share, stats_of
+from shardscope_telemetry.totals import filtered_share, member_of, padding_share, stats_of
 
 _COUNTED = {
     "Reads": metrics.STREAMS,
