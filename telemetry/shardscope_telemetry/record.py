@@ -104,7 +104,10 @@ class BadSample(NamedTuple):
 
 
 class Timings(NamedTuple):
-    """What passed since the line before. Its moments are by a clock that read `clock` at `time`."""
+    """What passed since the line before. Its moments are by a clock that read `clock` at `time`.
+
+    Of a loop that takes over 500 batches a second, it has only the latest.
+    """
 
     time: float
     clock: float

@@ -108,8 +108,8 @@ class Live:
         self.passes: set[Callable[[], Wait | None]] = set()  # each gives its wait under way
         # The fields of a `Wait`, and the seconds that it cost.
         self.finished_waits: deque[tuple[tuple[Any, ...], float]] = deque(maxlen=1 << 16)
-        # The latest, for the trace: see `record.Timings`.
-        self.turns: deque[tuple[Any, ...]] = deque(maxlen=4096)
+        # The latest, for the trace: see `record.Timings`. The rank holds the GIL to write them.
+        self.turns: deque[tuple[Any, ...]] = deque(maxlen=1024)
         self.stays: deque[tuple[Any, ...]] = deque(maxlen=2048)
         self.batches: dict[str, int] = {}  # by dataset, in the order of first use
         self.rows = Counter[str]()  # that our loaders have handed over, by dataset
