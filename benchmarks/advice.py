@@ -226,6 +226,11 @@ CASES = {
         Job(transform=spinning(0.003), cores=1, trouble=neighbours), "cores of its own", lambda _: CALM
     ),
     "connections": Case(FAR, r"connections=(\d+)", read_ahead),
+    "slow-lines": Case(
+        Job(faults=Faults(rate=1e5), sample_bytes=10_000, step=0.005, counts_start=True),
+        r"add up.*connections=(\d+)",
+        read_ahead,
+    ),
     "cache": Case(FAR, "cache_dir=", lambda _: {"cache": True, "unmeasured_epochs": 1}),
     "cache-disk": Case(
         Job(cache=True, trouble=slow_cache_disk, counts_start=True), "on a faster disk", lambda _: CALM

@@ -30,6 +30,7 @@ def test_the_demo_trains_through_every_fault_loses_no_sample_and_writes_the_repo
     assert "epoch 3/3" in stderr and "Traceback" not in stderr
     page = (tmp_path / result["report"]).read_text()
     assert all(kind in page for kind in ("Retry: reset", "Reconnect: stalled", "Key refresh failed"))
+    assert "The job finished" in page
 
 
 def test_the_demo_refuses_to_run_blind(tmp_path):

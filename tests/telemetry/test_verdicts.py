@@ -144,11 +144,19 @@ def test_workers_are_not_advised_beyond_the_cores():
 
 
 @pytest.mark.parametrize(("connections", "advised"), [(0, []), (4, ["16"])])
-def test_connections_are_advised_only_where_the_user_has_set_them(connections, advised):
+def test_a_far_store_calls_for_connections_only_where_the_user_has_set_them(connections, advised):
     job = Job(connections=connections).run(100, 0.5, LATENCY)
     job.add(catalogue.STREAMS, 1000).add(catalogue.READ_BYTES, 1e5, source="store")
     advice = " ".join(job.verdict().advice)
     assert re.findall(r"connections=(\w+)", advice) == advised and "shardscope pack" in advice
+
+
+def test_slow_transfers_may_be_a_full_link_or_too_few_reads_at_once():
+    job = Job(budget_bytes=14 << 20, window_bytes=8 << 20).run(100, 0.5, LATENCY | {"activity": "body"})
+    job.add(catalogue.STREAMS, 1000).add(catalogue.READ_BYTES, 1000 << 17, source="store")
+    link, reads = job.verdict().advice[:2]
+    assert "a faster link" in link
+    assert "connections add up" in reads and "connections=64, budget_bytes=24 << 20" in reads
 
 
 @pytest.mark.parametrize(("seconds", "is_named"), [(40, True), (2, False)])

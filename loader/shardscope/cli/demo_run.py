@@ -18,6 +18,7 @@ from shardscope_telemetry import catalogue
 from shardscope_telemetry.collect.rank import Rank
 from shardscope_telemetry.emit.runtime import runtime
 from shardscope_telemetry.explain.diagnosis import Diagnosis, diagnose
+from shardscope_telemetry.findings import Ending
 from shardscope_telemetry.report.account import account_of
 from shardscope_telemetry.report.page import page
 
@@ -119,7 +120,7 @@ def run(output: Path, epochs: int, workers: int, seed: int, prometheus_port: int
 
         progress.stop()
         faults, diagnosis = _compare(store, rank), diagnose()
-        rank.close()
+        rank.close(Ending("finished", time.time()))
 
     report = output / "report.html"
     report.write_text(page(account_of(read_run(output, name)[0])), encoding="utf-8")

@@ -166,12 +166,13 @@ class Rank:
         with contextlib.suppress(RuntimeError):  # `pause` timed out without the lock
             self._driving.release()
 
-    def close(self) -> None:
+    def close(self, ending: Ending | None = None) -> None:
+        """`ending` is for a run that is over before its process is."""
         if self._closed:
             return
         self._closed = True
         channel.remove_address()
-        self.ending = self._exit.ending(live.get().failure)
+        self.ending = ending or self._exit.ending(live.get().failure)
         if self._peers:
             self._peers.close()
         if not self._driving.acquire(timeout=PATIENCE_SECONDS):

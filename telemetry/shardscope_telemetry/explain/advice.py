@@ -307,12 +307,12 @@ class _Adviser:
                 None,
             )
         at_once = max(min(setup.connections or math.inf, room), 1)
-        if at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4):
+        are_few = at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4)
+        if are_few:
             too_slow = 1 / max(1 - self.forecast.waiting(), 0.01)
             wanted = min(math.ceil(2 * too_slow * at_once), _MOST_CONNECTIONS)
             more = setup._replace(connections=setup.connections and max(wanted, setup.connections))
-            ahead = 2 * wanted * math.ceil(min(size, setup.range_bytes or size))
-            change = _read_ahead(more, max(setup.budget_bytes, ahead + setup.window_bytes))
+            change = _read_ahead(more, _budget_for(wanted, size, setup))
             change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
             yield change, self._if_costing(at_once / wanted / too_slow, *reading)
         if is_latency and 0 < size < _SMALL_OBJECT_BYTES:
@@ -331,6 +331,10 @@ class _Adviser:
                 change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
                 yield f"{change}: at half the size", self._if_costing(0.5, *reading)
             yield "a faster link or disk for the data: shardscope doctor measures its rate", None
+            if not setup.connections and not are_few:  # read-ahead takes slow transfers for a full link
+                budget = _budget_for(_MOST_CONNECTIONS, size, setup)
+                change = _read_ahead(setup._replace(connections=_MOST_CONNECTIONS), budget)
+                yield f"if the doctor finds that connections add up, {change}", None
         if not setup.cached:
             change = "cache_dir=, though its gain, and this forecast, hold only from the second epoch on"
             yield change, self._if_costing(0, *reading)
@@ -428,6 +432,12 @@ class _Adviser:
             )
             if setup and setup.persistent:
                 yield "persistent_workers=False meanwhile, which frees the memory after each epoch", None
+
+
+def _budget_for(reads: int, size: float, setup: LoaderSettings) -> int:
+    """In whole MiB, with room for as many again that have come and are not used yet."""
+    needed = 2 * reads * min(size, setup.range_bytes or size) + setup.window_bytes
+    return max(setup.budget_bytes, math.ceil(needed / (1 << 20)) << 20)
 
 
 def _read_ahead(setup: LoaderSettings, budget: int) -> str:
