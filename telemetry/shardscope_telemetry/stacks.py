@@ -12,7 +12,9 @@ from types import CodeType, FrameType
 Frame = tuple[str, int, str]  # file, line, function
 
 _MAX_FRAMES = 24
-_PACKAGE = re.compile(r"/(loader|telemetry|site-packages|dist-packages)/shardscope(_telemetry)?/")
+_PACKAGE = re.compile(
+    r"/(loader|telemetry|site-packages|dist-packages)/shardscope(_telemetry)?/|/bin/shardscope$"
+)
 _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
@@ -45,9 +47,9 @@ def users_line(frames: Sequence[Frame]) -> str:
         if not (_is_ours(frame[0]) or _is_library(frame[0])):
             return as_text([frame]) + _callee(frames[:at])
         if _is_ours(frame[0]) and frame[0].endswith(_CALLERS):
-            break  # beyond this lies the script that started the loader
+            return as_text([called or frames[0]])  # beyond this lies the script that started the loader
         called = called or (None if _is_ours(frame[0]) else frame)
-    return as_text([called] if called else frames[:1])
+    return as_text(frames[:1])
 
 
 def sampled_line(frame: FrameType | None, work: str = "") -> str:

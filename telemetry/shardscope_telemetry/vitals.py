@@ -32,7 +32,7 @@ def _rate(size: float) -> str:
 
 
 def _share(share: float) -> str:
-    return f"{share:.0%}"
+    return f"{min(share, 1):.0%}"  # a retry may be counted in a later minute than its request
 
 
 def _number(count: float) -> str:

@@ -1,10 +1,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support import service
 
-DEMO = [sys.executable, "-m", "shardscope", "demo"]
+DEMO = [Path(sys.executable).with_name("shardscope"), "demo"]
 
 
 def demo(folder, *arguments, env=None):
@@ -30,7 +31,7 @@ def test_the_demo_trains_through_every_fault_loses_no_sample_and_writes_the_repo
     assert "epoch 3/3" in stderr and "Traceback" not in stderr
     page = (tmp_path / result["report"]).read_text()
     assert all(kind in page for kind in ("Retry: reset", "Reconnect: stalled", "Key refresh failed"))
-    assert "The job finished" in page
+    assert "The job finished" in page and "calls to shardscope" not in page
 
 
 def test_the_demo_refuses_to_run_blind(tmp_path):
