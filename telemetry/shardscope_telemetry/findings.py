@@ -12,6 +12,7 @@ from shardscope_telemetry import stacks
 from shardscope_telemetry.redact import redact
 
 KEPT = 5  # of each kind, for each dataset
+LEAST_LONG_STEP = 5.0  # seconds
 _CANDIDATES = 64
 _MAX_ERROR_CHARACTERS = 2000
 
@@ -34,7 +35,7 @@ Kind = Literal[
     "stuck",  # seconds for which an awaited worker has been at one thing, and still is
     "stall",  # seconds that a hang lasted, or that an overdue batch had been awaited
     "stepping",  # seconds of a step under way that is far longer than usual
-    "long_step",  # seconds of the longest such step at one line
+    "long_step",  # seconds of the longest such step at one line, or of a collective between passes
     "death",  # the worker's memory in bytes
     "leak",  # bytes of growth
     "first_batch",  # seconds of waiting for the first batches of passes

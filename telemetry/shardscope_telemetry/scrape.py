@@ -11,7 +11,7 @@ from shardscope_telemetry.catalogue import METRICS
 from shardscope_telemetry.findings import IN_FREE_TEXT, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import DAMAGE, Sighting, built
-from shardscope_telemetry.steps import JobLoss, Laggard, Straggler
+from shardscope_telemetry.steps import JobLoss, Laggard
 from shardscope_telemetry.wire import quick_json
 
 STATUS_PATH = "/status.json"
@@ -35,6 +35,8 @@ class Status(NamedTuple):
         job = self.job
         if job and job.straggler:
             job = job._replace(straggler=job.straggler._replace(lines=HIDDEN))
+        if job and job.deadlock:
+            job = job._replace(deadlock=job.deadlock._replace(places=HIDDEN))
         return self._replace(workers=[*map(_unnamed, self.workers)], findings=findings, job=job)
 
     def document(self) -> dict[str, Any]:
@@ -57,8 +59,7 @@ def status_in(page: bytes) -> Status | None:
     try:
         found = quick_json.loads(page)
         if job := found["job"] and built(JobLoss, found["job"]):
-            laggards = [built(Laggard, each) for each in found["job"]["laggards"]]
-            job = job._replace(laggards=laggards, straggler=job.straggler and Straggler(*job.straggler))
+            job = job.with_laggards([built(Laggard, each) for each in found["job"]["laggards"]])
         return Status(
             float(found["time"]),
             [built(Sighting, each) for each in found["workers"]],

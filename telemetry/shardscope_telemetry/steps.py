@@ -102,6 +102,7 @@ def by_loader(ranks: Mapping[int, Sequence[Steps]]) -> list[dict[int, Steps]]:
 
 _MOST_LAGGARDS = 8
 _STRAGGLING_SHARE = 0.2
+_DEADLOCK_SECONDS = 3.0  # far more than the hosts' clocks differ
 
 
 class Laggard(NamedTuple):
@@ -124,6 +125,14 @@ class Straggler(NamedTuple):
     lines: str  # that its steps are at
 
 
+class Deadlock(NamedTuple):
+    """All ranks were in collectives at once, and not in the same one."""
+
+    until: float  # seconds since 1970
+    seconds: float
+    places: str  # a rank for each of the first few lines
+
+
 class JobLoss(NamedTuple):
     seconds: float  # in the training loop
     causes: Mapping[str, float]  # seconds lost
@@ -132,12 +141,20 @@ class JobLoss(NamedTuple):
     # While it stands still: the rank that holds it up (None if all are alike), its host, the cause, seconds.
     halt: tuple[int | None, str, str, float] | None = None
     straggler: Straggler | None = None
+    deadlock: Deadlock | None = None
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "JobLoss":
         job = cls(*fields)
-        straggler = job.straggler and Straggler(*job.straggler)
-        return job._replace(laggards=[Laggard(*each) for each in job.laggards], straggler=straggler)
+        return job.with_laggards([Laggard(*each) for each in job.laggards])
+
+    def with_laggards(self, laggards: Sequence[Laggard]) -> "JobLoss":
+        """For one read from JSON, whose other parts are still lists."""
+        return self._replace(
+            laggards=laggards,
+            straggler=self.straggler and Straggler(*self.straggler),
+            deadlock=self.deadlock and Deadlock(*self.deadlock),
+        )
 
     @property
     def lost(self) -> float:
@@ -173,6 +190,7 @@ class Member(NamedTuple):
     vitals: Readings = {}  # noqa: RUF012 - never changed
     waited: float = 0.0  # for data
     loop: tuple[float, str] | None = None  # the share of its steps in collectives, and their other lines
+    held: tuple[float, float, str] | None = None  # its latest long collective: until when, seconds, line
 
 
 def _straggler(members: Mapping[int, Member]) -> Straggler | None:
@@ -182,6 +200,17 @@ def _straggler(members: Mapping[int, Member]) -> Straggler | None:
     (own, lines, rank), *others = loops
     more = statistics.median(each[0] for each in others) - own
     return Straggler(rank, members[rank].host, more, lines) if more >= _STRAGGLING_SHARE else None
+
+
+def _deadlock(members: Mapping[int, Member]) -> Deadlock | None:
+    held = {rank: each.held for rank, each in sorted(members.items(), reverse=True) if each.held}
+    ranks = {line: rank for rank, (_, _, line) in held.items()}
+    if len(held) < len(members) or len(ranks) < 2:
+        return None
+    until = min(end for end, _, _ in held.values())
+    seconds = until - max(end - seconds for end, seconds, _ in held.values())
+    places = "; ".join(f"rank {ranks[line]} at {line}" for line in sorted(ranks, key=ranks.__getitem__)[:3])
+    return Deadlock(until, seconds, places) if seconds >= _DEADLOCK_SECONDS else None
 
 
 def _unlike(laggard: Laggard, members: Mapping[int, Member]) -> str:
@@ -241,4 +270,6 @@ def job_loss(
         alike = sum(each.waited > members[one.rank].waited / 2 for each in members.values()) - 1
         laggards[0] = one._replace(unlike=_unlike(one, members), alike=max(alike, 0))
     worst = laggards[:_MOST_LAGGARDS]
-    return JobLoss(seconds, dict(causes), worst, len(members), _halt(members), _straggler(members))
+    return JobLoss(
+        seconds, dict(causes), worst, len(members), _halt(members), _straggler(members), _deadlock(members)
+    )

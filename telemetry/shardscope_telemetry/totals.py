@@ -120,12 +120,16 @@ def member_of(host: str, ledger: Ledger, steps: Sequence[Steps]) -> Member:
 
 def with_traits(member: Member, ledger: Ledger, findings: Iterable[Finding]) -> Member:
     """With what it is compared to the other ranks by."""
-    lines = ranked(each for each in findings if each.kind == "step_line")[:KEPT]
+    findings = ranked(findings)
+    lines = [each for each in findings if each.kind in ("step_line", "between_line")][:KEPT]
+    held = [(e.time, e.value, e.line) for e in findings if e.kind == "long_step" and e.detail == COLLECTIVE]
     waited = ledger.total(metrics.TRAINER_LOST) - ledger.total(metrics.TRAINER_LOST, cause="other_rank")
     own = [each for each in lines if each.detail != COLLECTIVE]
     seen = sum(each.value for each in lines)
     loop = (1 - sum(each.value for each in own) / seen, shares(own, seen)) if seen >= _LEAST_SAMPLED else None
-    return member._replace(vitals=vitals.readings_of(ledger), waited=waited, loop=loop)
+    return member._replace(
+        vitals=vitals.readings_of(ledger), waited=waited, loop=loop, held=max(held, default=None)
+    )
 
 
 @dataclass

@@ -71,9 +71,16 @@ def test_a_connection_lost_after_its_keys_expired_is_resumed_with_new_ones(guard
     assert resumed.range == refused.range != stalled.range
 
 
-@pytest.mark.parametrize("credentials", [None, Credentials("wrong", "wrong"), Issuer()])
-def test_a_wrong_key_fails_after_a_few_requests(guarded, credentials):
-    with pytest.raises(CredentialsError, match="InvalidAccessKeyId"):
+@pytest.mark.parametrize(
+    ("credentials", "origin"),
+    [
+        (None, "AWS_ACCESS_KEY_ID"),
+        (Credentials("wrong", "wrong"), "credentials="),
+        (Issuer(), "Asking again"),
+    ],
+)
+def test_a_wrong_key_fails_after_a_few_requests_and_says_where_it_is_from(guarded, credentials, origin):
+    with pytest.raises(CredentialsError, match=f"InvalidAccessKeyId.*{origin}"):
         read(credentials=credentials)
     assert guarded.counts().requests <= 8
 

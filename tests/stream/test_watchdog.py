@@ -150,6 +150,8 @@ FAST = [90e6] * 8
         (Sighting([], silence=0.7), Standard(FAST, unanswered_siblings=5), None),
         (Sighting([], silence=2), Standard(), None),
         (Sighting([], silence=5), Standard(), "stalled"),
+        (Sighting([], silence=8), Standard(FAST, latencies=[3]), None),
+        (Sighting([], silence=9), Standard(FAST, latencies=[3]), "stalled"),
     ],
 )
 def test_verdicts(seen, standard, expected):

@@ -1,5 +1,6 @@
 """The verdict tells what is out of the ordinary about a job, where that bears on its cause."""
 
+import datetime
 import functools
 import gc
 import gzip
@@ -19,6 +20,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 
 import shardscope
@@ -27,6 +30,7 @@ from shardscope.testing import Faults, tar_bytes
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.verdict import judge
 from shardscope_telemetry.ledger import Ledger
+from tests.integrations.conftest import on_ranks
 from tests.pipeline.support import write_numbers
 from tests.telemetry.jobs import job, told
 from tests.telemetry.test_diagnosis import PREFIX, delayed, put_shards
@@ -104,6 +108,33 @@ def test_a_sampler_that_reads_whole_row_groups_is_told_how_much_more_it_reads(st
     store.set_faults(Faults(latency=0.5))
     found = verdict_on(dataset, name, sampler=range(0, 6000, 250))
     assert "times the bytes of the samples" in found.verdict and "rewrite" in found.advice[0], str(found)
+
+
+def test_a_small_part_of_a_split_is_told_that_it_reads_all_the_data(store, name):
+    put_shards(store, 8, 100)
+    part = StreamingDataset(PREFIX, name=name).split({"train": 0.95, "validation": 0.05})["validation"]
+    store.set_faults(Faults(latency=0.3))
+    found = verdict_on(part, f"{name}/validation")
+    assert "reads 20 times what it gives" in found.verdict, str(found)
+    assert len(found.advice) == 1 and "microshard" in found.advice[0]
+
+
+def test_ranks_in_different_collectives_are_told_so_and_neither_is_blamed(tmp_path):
+    files = write_numbers(tmp_path, [40, 40])
+
+    def train():
+        steps, epochs = (dist.new_group(timeout=datetime.timedelta(seconds=7)) for _ in range(2))
+        with pytest.raises(RuntimeError):
+            for step, _ in enumerate(DataLoader(StreamingDataset(files), 8, collate_fn=len)):
+                if step < 4 or dist.get_rank() == 1:
+                    dist.all_reduce(torch.zeros(1), group=steps)
+            dist.barrier(epochs)
+        shardscope.diagnose()  # which posts this rank's part at once
+        dist.barrier()
+        return shardscope.diagnose().verdict
+
+    for said in on_ranks(2, train):
+        assert re.search("different collectives: rank 0 at .*barrier; rank 1 at .*all_reduce", said), said
 
 
 def test_reads_that_queue_for_a_synchronous_filesystem_are_told_so(tmp_path, name):

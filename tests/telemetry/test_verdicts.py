@@ -159,6 +159,25 @@ def test_slow_transfers_may_be_a_full_link_or_too_few_reads_at_once():
     assert "connections add up" in reads and "connections=64, budget_bytes=24 << 20" in reads
 
 
+@pytest.mark.parametrize("quickest", [0.02, 0.6])
+def test_a_store_that_is_busy_is_told_from_one_that_is_far(quickest):
+    job = Job(object_bytes=1e8, window_bytes=1 << 26).run(100, 0.5, LATENCY)
+    for seconds in [quickest] * 5 + [0.9] * 95:
+        job.ledger.add(catalogue.FIRST_BYTE, seconds, {"dataset": "train"})
+    job.add(catalogue.ATTEMPTS, 100, operation="get").add(catalogue.STREAMS, 100)
+    said = str(job.add(catalogue.READ_BYTES, 5e7, source="store").verdict())
+    assert ("is busy" in said) == (quickest < 0.1) != ("same region" in said)
+    assert "preshuffled=True" in said
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_hang_in_a_workers_first_call_is_not_put_on_its_sample(is_first):
+    job = Job().run(100, 0.5, {"cause": "hang", "activity": "transform"})
+    stall = Finding("stall", "train", 50, job.now, 0, "s3://bucket/7.tar", "0042", "a.py:0 in f")
+    said = str(job.verdict(findings=[stall, *lines_seen("first_call", 49 * is_first)]))
+    assert ("0042" in said) != is_first == ("by fork" in said)
+
+
 @pytest.mark.parametrize(("seconds", "is_named"), [(40, True), (2, False)])
 def test_an_object_is_named_only_if_it_explains_the_time(seconds, is_named):
     job = Job().run(100, 0.5, {"cause": "slow_object", "activity": "body"})

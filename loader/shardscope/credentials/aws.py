@@ -18,6 +18,11 @@ from shardscope_telemetry.redact import remember_secret
 _IN_FILES = ("shared-credentials-file", "config-file")
 _WRITTEN_DOWN = ("env", "boto-config", "ec2-credentials-file", *_IN_FILES)
 _INSTANCE = "iam-role"
+ORIGINS = {
+    "env": "They are from AWS_ACCESS_KEY_ID and its like, which nothing can renew, and which hide any "
+    "profile or role of this machine: unset them to use that.",
+    **dict.fromkeys(_IN_FILES, "They are from a profile in ~/.aws, which is read again when it changes."),
+}
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
 _NONE_FOUND = (
     "no AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, run `aws configure` or "

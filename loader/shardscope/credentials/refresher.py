@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shardscope.credentials.aws import AwsChain
+from shardscope.credentials.aws import ORIGINS, AwsChain
 from shardscope.credentials.keeper import InheritedState, Keeper
 from shardscope.credentials.keys import Credentials
 from shardscope.credentials.providers import FromCallable, Provider
@@ -81,6 +81,13 @@ class Refresher:
     def rejected(self, keys: Keys, expired: bool) -> bool:
         """The store refused `keys`. Returns whether to try again, with what `current()` gives next."""
         return self._fixed is None and self._keeper.get().rejected(keys, expired)
+
+    def origin(self) -> str:
+        """Where the keys in hand are from, for an error that says that they were refused."""
+        if self._fixed:
+            return "They were given as credentials=, which takes a callable for keys that expire."
+        provider = self._state.held.issued.provider if self._state.held else self._state.provider.name
+        return ORIGINS.get(provider, f"Asking again ({provider}) did not help.")
 
     def accepted(self, keys: Keys) -> None:
         """The store took `keys`. This is what tells keys that were revoked from keys that never worked."""

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from shardscope.formats.columnar.parquet import Parquet
 from shardscope.pipeline.nodes.tree import Tree
 from shardscope.pipeline.spec.definition import Pipeline
+from shardscope.pipeline.stages.subset import Subset
 from shardscope.plan.deal import Job
 from shardscope.pytorch.probes import note_options
 from shardscope_telemetry.emit import trainer
@@ -62,6 +63,7 @@ def settings_of(
         ),
         stored_samples=sum(each.total for each in supplies) if is_counted else None,
         chosen_sample_bytes=_chosen_sample_bytes(pipeline),
+        split_share=max(_split_share(each) for each in pipeline.walk() if each.input),
         object_bytes=sum(file.size or 0 for file in some) / max(len(some), 1),
         changed={name: text for name, each in settings.items() if (text := _unlike_default(each))},
     )
@@ -74,6 +76,10 @@ def _readers_a_shard(tree: Tree, job: Job) -> float:
     if others or not files or (pieces > len(files) and not files[0].url.endswith((*_SLOW_CODECS, "zst"))):
         return 0.0
     return job.layout.partitions / len(files)
+
+
+def _split_share(pipeline: Pipeline) -> float:
+    return math.prod(each.high - each.low for each in pipeline.stages if isinstance(each, Subset))
 
 
 def _unlike_default(settings: Any) -> str:

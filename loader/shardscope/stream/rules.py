@@ -116,7 +116,8 @@ def verdict(watchdog: Watchdog, seen: Sighting, standard: Standard) -> tuple[str
     """Why the connection should be replaced, and the rate seen; None to leave it alone."""
     usual = standard.rate
     latency = median(standard.latencies) if standard.latencies else 0.0
-    allowed = watchdog.stall_seconds
+    # At a busy store, a request that is made again only goes to the back of the queue.
+    allowed = max(watchdog.stall_seconds, 0 if seen.ticks else 3 * latency)
     is_store_slow = standard.unanswered_siblings >= ENOUGH_SIBLINGS - 1
     if usual and not is_store_slow:
         # A reply that stops while the store serves others is surer to be dead than one that is late.

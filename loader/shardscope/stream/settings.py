@@ -57,7 +57,8 @@ class Watchdog:
         min_mbps: A connection is also slow under this many megabytes a second. None sets no such floor.
         window_seconds: The time over which `min_mbps` is judged.
         stall_seconds: The silence that is allowed on a slow line, and while nothing is known of the store.
-            Otherwise it is 0.6 s, or ten times the usual time to the first byte if that is longer.
+            Otherwise it is 0.6 s, or ten times the usual time to the first byte if that is longer. A first
+            byte is always given three times the usual time.
 
     Variables:
         RETRYING_STREAM_WATCHDOG: `0` switches the watchdog off.

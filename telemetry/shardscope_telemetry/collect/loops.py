@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from shardscope_telemetry import identity, machine, stacks
-from shardscope_telemetry.findings import COLLECTIVE, Finding, Findings, Kind
+from shardscope_telemetry.findings import COLLECTIVE, LEAST_LONG_STEP, Finding, Findings, Kind
 from shardscope_telemetry.garbage import collections
 from shardscope_telemetry.redact import redact
 from shardscope_telemetry.wire.status import Producer, live
@@ -21,6 +21,7 @@ class Loops:
         self._looked_at, self._collected = time.perf_counter(), collections.get().seconds()
         self._threads, self._threads_at = dict[int, float](), self._looked_at
         self._since_pass = Findings()  # which count only if another pass follows
+        self._still = "", 0.0  # the line that it has stayed at since its last pass, and for how long
 
     def look(self, producers: Collection[Producer]) -> None:
         now, collected = time.perf_counter(), collections.get().seconds()
@@ -29,7 +30,9 @@ class Loops:
         self._looked_at, self._collected = now, collected
         trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
         for thread, trainer in trainers.items():
-            self._kept.add(_line(thread, "step_line", trainer.dataset, max(seconds - garbage, 0.0)))
+            self._kept.add(seen := _line(thread, "step_line", trainer.dataset, max(seconds - garbage, 0.0)))
+            if lasted := trainer.long_step():
+                self._kept.add(seen._replace(kind="long_step", value=lasted))
             if garbage:
                 self._kept.add(Finding("step_line", trainer.dataset, garbage, time.time(), line=_GARBAGE))
         if (loop := live.get().loop) is None:
@@ -42,11 +45,14 @@ class Loops:
         if any(each.thread == thread for each in producers):
             for each in self._since_pass.greatest():
                 self._kept.add(each)
-            self._since_pass = Findings()
+            self._since_pass, self._still = Findings(), ("", 0.0)
         elif stacks.has_users_code(
             stacks.frames_of(sys._current_frames().get(thread))
         ):  # and is no idle notebook
-            self._since_pass.add(_line(thread, "between_line", dataset, seconds))
+            self._since_pass.add(seen := _line(thread, "between_line", dataset, seconds))
+            self._still = (seen.line, self._still[1] + seconds if seen.line == self._still[0] else 0.0)
+            if seen.detail == COLLECTIVE and self._still[1] >= LEAST_LONG_STEP:
+                self._kept.add(seen._replace(kind="long_step", value=self._still[1]))
 
     def _find_rivals(self, now: float, trainers: Collection[int | None], dataset: str) -> None:
         others = [

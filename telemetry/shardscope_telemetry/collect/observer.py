@@ -112,7 +112,6 @@ class Observer:
             if seconds := trainer.long_step():
                 line = stacks.users_line(stacks.frames_of(sys._current_frames().get(trainer.thread or 0)))
                 self.under_way.append(Finding("stepping", trainer.dataset, seconds, time.time(), line=line))
-                self.kept.add(self.under_way[-1]._replace(kind="long_step"))
         ours = {each.pid for each in self.stretches if each.number is not None}
         self._recent.move_on({each.pid for each in processes}, ours)
 

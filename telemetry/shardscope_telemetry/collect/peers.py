@@ -111,7 +111,7 @@ class Peers:
         if self._size == 1:
             self._add_up({0: own})
             return
-        news = self._posted is None or own.seconds != self._posted.seconds
+        news = self._posted is None or (own.seconds, own.held) != (self._posted.seconds, self._posted.held)
         if not (news or asked or self._rank == 0) or (store := _group_store()) is None:
             return
         self._life = life_in(store, _LIVES)

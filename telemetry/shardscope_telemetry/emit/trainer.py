@@ -31,7 +31,7 @@ from shardscope_telemetry.catalogue import (
 from shardscope_telemetry.emit import events, profiler, stages
 from shardscope_telemetry.emit.idle import FindDevice, Gaps, no_device
 from shardscope_telemetry.emit.runtime import runtime
-from shardscope_telemetry.findings import ending_of
+from shardscope_telemetry.findings import LEAST_LONG_STEP, ending_of
 from shardscope_telemetry.loaders import LoaderSettings, loaders
 from shardscope_telemetry.process import PerProcess
 from shardscope_telemetry.wire.status import TRIFLE_SECONDS, Producer, Wait, live
@@ -54,7 +54,7 @@ class _Timeline:
 _of_thread = PerProcess(threading.local)  # a forked child must not touch the device's marks in its parent's
 _serials = itertools.count()
 _latest = PerProcess(dict[str, "_Timer"])  # each loader's pass
-_LEAST_LONG_STEP, _LONG_STEP_TIMES = 5.0, 10
+_LONG_STEP_TIMES = 10
 _MANY_BUILDS = 3
 _IDLE_STEP, _MANY_SKIPPED, _STEPS_IN_A_ROW = 0.001, 32, 3
 _WORTH_TIMING_BYTES = 16 << 10  # of a pickle
@@ -180,7 +180,7 @@ class _Timer:
     def _long_step(self) -> float:
         seconds, steps = self._stepping(), sum(self._steps.row[:-1])
         usual = _LONG_STEP_TIMES * self._steps.row[-1] / steps if steps else _LONG_FIRST_STEP
-        return seconds if seconds >= max(usual, _LEAST_LONG_STEP) else 0.0
+        return seconds if seconds >= max(usual, LEAST_LONG_STEP) else 0.0
 
     def _step(self) -> int:
         return self._live.step(self._dataset)

@@ -36,6 +36,10 @@ _CHEAPER = {
     "upload": "a faster link or disk for the folder that is written",
     "computing": "cheaper code in the dataset or its collate_fn",
 }
+_AFTER_FORK = (
+    "if that line uses a lock, client or thread pool that the worker inherited by fork, making it anew in "
+    'worker_init_fn, or multiprocessing_context="forkserver"'
+)
 # Where the cure is to remove the cause.
 _CURES = {
     "retries": ["a store, proxy or network that fails fewer requests: the log has the cause of each retry"],
@@ -289,6 +293,8 @@ class _Adviser:
                 self._cured(),
             )
             return
+        if self._facts.ending and evidence.early_refusals(self._whole):
+            return  # the error says where the keys are from
         if evidence.early_refusals(self._whole):
             yield (
                 "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them",
@@ -315,15 +321,23 @@ class _Adviser:
             change = _read_ahead(more, _budget_for(wanted, size, setup))
             change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
             yield change, self._if_costing(at_once / wanted / too_slow, *reading)
-        if is_latency and 0 < size < _SMALL_OBJECT_BYTES:
-            change = f"shardscope pack, for fewer and larger objects: a read now brings {sized(size)}"
-            if setup.object_bytes > 4 * size:
+        if is_latency and 0 < 4 * size < (largest := min(setup.object_bytes, setup.range_bytes)):
+            change = (
+                f"larger reads: one brings {sized(size)} of an object of {sized(setup.object_bytes)}, "
+                "as with a sampler, tiny row groups or microshards"
+            )
+            if setup.window_bytes:
                 change = (
-                    f"larger reads: one brings {sized(size)} of an object of {sized(setup.object_bytes)}, "
-                    "as with a sampler, tiny row groups or microshards, or a shuffle without preshuffled="
+                    "preshuffled=True, on data that is stored in random order: the shuffle now reads only "
+                    f"{sized(size)} at a time"
                 )
+            yield change, self._if_costing(size / largest, "first_byte")
+        elif is_latency and 0 < size < _SMALL_OBJECT_BYTES:
+            change = f"shardscope pack, for fewer and larger objects: a read now brings {sized(size)}"
             yield change, self._if_costing(0, "first_byte")
-        if is_latency and latency > _FAR_SECONDS:
+        if is_latency and (evidence.unqueued(ledger) or evidence.unqueued(self._whole)):
+            yield "a store that can serve more, or less other traffic to it", None
+        elif is_latency and latency > _FAR_SECONDS:
             change = "a store that answers sooner, such as a bucket in the same region as this machine"
             yield change, self._if_costing(_NEAR_SECONDS / latency, "first_byte")
         elif not is_latency:
@@ -405,6 +419,9 @@ class _Adviser:
             )
         elif cause in ("slow_sample", "hang"):
             found = facts.long_call(cause)
+            if cause == "hang" and found and facts.is_first_call(found):
+                yield _AFTER_FORK, None
+                return
             if found and found.line:
                 limit = "a time limit on" if cause == "hang" else "a limit on the work of"
                 yield f"{limit} {found.line}", self._cured()

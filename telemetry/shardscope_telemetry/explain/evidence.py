@@ -10,7 +10,7 @@ from shardscope_telemetry.explain.blame import Blame, View
 from shardscope_telemetry.explain.code import Delay
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.forecast import Forecast
-from shardscope_telemetry.explain.tails import Tail, tail_of
+from shardscope_telemetry.explain.tails import Tail, bound_of, tail_of
 from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, counted, megabytes
 from shardscope_telemetry.findings import Ending, Finding, shares
 from shardscope_telemetry.ledger import Ledger, by_label
@@ -20,6 +20,7 @@ _LEAST_BATCHES = 10
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
 _STOP_SECONDS = 0.1
 _MOST_WARNINGS = 2
+_QUEUED_TIMES = 10
 
 
 def ending(how: Ending | None) -> str:
@@ -38,6 +39,7 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         return f"The time went to {words.listed((each.url, each.value) for each in worst)}."
     if cause == "hang" and (found := facts.long_call(cause)):
         on = f" on {words.sample(found)}" if found.sample else ""
+        on = " in its first call" if facts.is_first_call(found) else on
         state = "has been stuck" if found.kind == "stuck" else "was stuck"
         at = f", at {found.line}" if found.line else ""
         who = "the loader" if found.worker is None and not found.line else words.who(found)
@@ -84,6 +86,8 @@ def culprit(cause: str, ledger: Ledger, facts: Facts) -> str:
         return (
             f"Your code makes these reads itself, one at a time and with no read-ahead, at {shares(lines)}."
         )
+    if cause == "bandwidth" and (quickest := unqueued(ledger)):
+        return f"The store or its line is busy, not far: the quickest answers took under {quickest:g} s."
     if cause == "filter" and (strictest := strictest_filter(ledger))[0]:
         return f"The filter {strictest[0]} drops {strictest[1]:.0%} of what reaches it."
     if cause == "credentials" and (refused := early_refusals(ledger)) and not facts.ending:
@@ -124,6 +128,13 @@ def stops(ledger: Ledger) -> Tail | None:
     """The long waits, if they are few and yet hold most of the waiting."""
     tail = tail_of(ledger, metrics.TRAINER_WAIT, _STOP_SECONDS)
     return tail if tail and tail.share > 2 / 3 and tail.many <= ledger.total(metrics.BATCHES) / 8 else None
+
+
+def unqueued(ledger: Ledger) -> float:
+    """What the store's quickest answers stay under, if the loss is the wait for far slower ones."""
+    quickest, usual = (bound_of(ledger, metrics.FIRST_BYTE, share) for share in (0.01, 0.5))
+    is_lost = ledger.total(metrics.LOST_PARTS, activity="first_byte") > ledger.total(metrics.LOST_PARTS) / 3
+    return quickest if is_lost and usual >= max(_QUEUED_TIMES * quickest, _STOP_SECONDS) else 0.0
 
 
 def reading_lines(ledger: Ledger, facts: Facts) -> list[Finding]:

@@ -45,6 +45,11 @@ class Facts:
         """The one behind the cause "hang" or "slow_sample"."""
         return (cause == "hang" and (self.first("stuck") or self.first("stall"))) or self.first("slow_sample")
 
+    def is_first_call(self, call: Finding) -> bool:
+        """Whether it is a worker's first of that code, so that the sample is only the one that came first."""
+        seen = (each for each in self.all("first_call") if call.line and each.line.startswith(call.line))
+        return sum(each.value for each in seen) > call.value / 2
+
     def culprits(self, cause: Literal["slow_object", "slow_sample"], ledger: Ledger) -> list[Finding]:
         """The few objects or samples that explain most of the time lost to the cause, if a few do."""
         found = self.all(cause)[:3]

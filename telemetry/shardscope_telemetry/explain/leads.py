@@ -10,7 +10,7 @@ from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, blame, is_
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, lasting, moment
 from shardscope_telemetry.ledger import Ledger
-from shardscope_telemetry.present import Spell
+from shardscope_telemetry.present import RECENT_SECONDS, Spell
 
 LEAST_SECONDS = 0.01
 _STOPPED_SECONDS = 2.0  # a wait under way that is this long leads the verdict, however well the run has gone
@@ -27,8 +27,8 @@ class Lead(NamedTuple):
 
 def opening(view: View, own: Lead, facts: Facts) -> Lead:
     """The most pressing of what there is to say."""
-    lead = _failure(view, facts) or _stopped(view, facts) or _halted(view, facts) or _job(view, facts)
-    return lead or _straggling(view, own, facts) or own
+    lead = _deadlocked(facts) or _failure(view, facts) or _stopped(view, facts) or _halted(view, facts)
+    return lead or _job(view, facts) or _straggling(view, own, facts) or own
 
 
 def is_on_device(ledger: Ledger) -> bool:
@@ -76,6 +76,17 @@ def earlier(whole: View, now: Blame, facts: Facts) -> Iterator[str]:
         found = blame(lost.cause, whole, facts)
         when = f" {_when(found.spell, facts)}" if found.spell and found.is_over else ""
         yield f"Over the whole run the waiting is {lost.share:.0%}, most of it on {found.name}.{when}"
+
+
+def _deadlocked(facts: Facts) -> Lead | None:
+    found = facts.job and facts.job.deadlock
+    if not found or found.until < facts.time - RECENT_SECONDS:
+        return None
+    sentence = (
+        f"For {found.seconds:.0f} s the ranks waited for each other in different collectives: "
+        f"{found.places}. One has left out a call that the others made, as by skipping a batch."
+    )
+    return Lead(Blame("trainer"), sentence)
 
 
 def _failure(view: View, facts: Facts) -> Lead | None:

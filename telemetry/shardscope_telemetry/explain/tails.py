@@ -2,6 +2,7 @@
 
 import itertools
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry.catalogue import Metric
@@ -21,12 +22,22 @@ class Tail(NamedTuple):
         return f"over {self.over:g} s, where most take under {self.usual:g} s"
 
 
+def _row(ledger: Ledger, histogram: Metric) -> Sequence[float]:
+    """Of the dataset whose total is greatest: each bucket's count, and then that total."""
+    return max((row for _, row in ledger.select(histogram)), key=lambda row: row[-1], default=[0])
+
+
+def bound_of(ledger: Ledger, histogram: Metric, share: float) -> float:
+    """What that share of the values stay under, and at least a few of them."""
+    reached = list(itertools.accumulate(_row(ledger, histogram)[:-1], initial=0.0))
+    at = bisect_left(reached, max(share * reached[-1], _LEAST_COUNT), 1) - 1
+    return histogram.buckets[min(at, len(histogram.buckets) - 1)]
+
+
 def tail_of(ledger: Ledger, histogram: Metric, least_seconds: float) -> Tail | None:
-    """Of the dataset whose total is greatest."""
-    bounds, rows = histogram.buckets, [row for _, row in ledger.select(histogram)]
-    *counts, seconds = max(rows, key=lambda row: row[-1], default=[0])
-    median = min(bisect_left(list(itertools.accumulate(counts)), sum(counts) / 2), len(bounds) - 1)
-    at = bisect_left(bounds, max(_TIMES * bounds[median], least_seconds))
+    bounds, usual = histogram.buckets, bound_of(ledger, histogram, 0.5)
+    *counts, seconds = _row(ledger, histogram)
+    at = bisect_left(bounds, max(_TIMES * usual, least_seconds))
     many = sum(counts[at + 1 :])
     if many < _LEAST_COUNT:
         return None
@@ -35,5 +46,5 @@ def tail_of(ledger: Ledger, histogram: Metric, least_seconds: float) -> Tail | N
         sum(count * bound for count, bound in zip(counts[at + 1 :], bounds[at:], strict=True)),
         seconds - below,
     )
-    tail = Tail(many, bounds[at], bounds[median], above / seconds, above / many)
+    tail = Tail(many, bounds[at], usual, above / seconds, above / many)
     return tail if tail.share >= _LEAST_SHARE else None

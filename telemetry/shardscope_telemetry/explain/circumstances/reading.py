@@ -89,6 +89,13 @@ def shared_shards(case: Case) -> Found:
 def waste(case: Case) -> Found:
     """Bytes that may still wait in a worker's buffers are not held against it."""
     setup, read = case.setup, case.whole.total(metrics.READ_BYTES)
+    if _WASTEFUL_TIMES * setup.split_share < 1:
+        yield Circumstance(
+            f"{case.facts.loader(case.whole)} reads {1 / setup.split_share:,.0f} times what it gives: a part "
+            "that split() chooses by sample goes through all the data.",
+            'split(by="microshard"), or that part stored apart, as by dataset.write()',
+            case.cause == "bandwidth" or case.activity in ("parse", "decompress", "hash"),
+        )
     used = case.whole.total(metrics.SAMPLES) * setup.chosen_sample_bytes
     if used and read - max(setup.workers, 1) * setup.budget_bytes > _WASTEFUL_TIMES * used:
         yield Circumstance(
