@@ -137,9 +137,11 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 def shares(lines: Sequence[Finding], seconds: float = 0.0) -> str:
     """The few greatest of these ranked lines, each with its share of `seconds` or else of them all."""
     seconds = seconds or sum(each.value for each in lines)
-    return "; ".join(
-        f"{each.line} ({each.value / seconds:.0%})" for each in lines[:3] if each.value > seconds / 10
-    )
+    by_line = defaultdict[str, float](float)  # two loaders' steps may be at one line
+    for each in lines:
+        by_line[each.line] += each.value
+    greatest = sorted(by_line.items(), key=lambda each: -each[1])[:3]
+    return "; ".join(f"{line} ({spent / seconds:.0%})" for line, spent in greatest if spent > seconds / 10)
 
 
 class Ending(NamedTuple):

@@ -123,6 +123,7 @@ class Straggler(NamedTuple):
     host: str
     share: float  # of the others' steps
     lines: str  # that its steps are at
+    extra: int = 0  # batches from loaders that the others do not have
 
 
 class Deadlock(NamedTuple):
@@ -199,7 +200,9 @@ def _straggler(members: Mapping[int, Member]) -> Straggler | None:
         return None
     (own, lines, rank), *others = loops
     more = statistics.median(each[0] for each in others) - own
-    return Straggler(rank, members[rank].host, more, lines) if more >= _STRAGGLING_SHARE else None
+    shared = min(len(each.loaders) for each in members.values())
+    extra = sum(each.done for each in members[rank].loaders[shared:])
+    return Straggler(rank, members[rank].host, more, lines, extra) if more >= _STRAGGLING_SHARE else None
 
 
 def _deadlock(members: Mapping[int, Member]) -> Deadlock | None:

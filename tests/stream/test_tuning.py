@@ -67,6 +67,15 @@ def test_a_queue_of_our_own_making_never_passes_for_distance():
     assert max(count for _, count in simulate(0.001, TINY, 120_000)) < 48
 
 
+def test_a_store_that_serves_one_request_at_a_time_is_not_given_a_long_queue():
+    seen, sent, waits = tuning.Seen(), [], []
+    for turn in range(2000):
+        sent += [turn * 0.045] * (tuning.in_flight(seen, turn * 0.045, MOST) - len(sent))
+        waits.append((turn + 1) * 0.045 - sent[0])
+        seen = tuning.after_answer(seen, sent.pop(0), waits[-1], TINY, 0)
+    assert max(waits[500:]) < 5
+
+
 def test_it_follows_a_store_that_has_moved_away():
     near = tuning.after_answer(tuning.Seen(), 0, 0.001, TINY, 0)
     assert tuning.in_flight(tuning.after_answer(near, 11, 0.4, TINY, 0), 12, MOST) == MOST

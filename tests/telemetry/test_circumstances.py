@@ -119,6 +119,37 @@ def test_a_small_part_of_a_split_is_told_that_it_reads_all_the_data(store, name)
     assert len(found.advice) == 1 and "microshard" in found.advice[0]
 
 
+def test_a_join_in_another_order_is_told_how_much_more_it_reads(store, name):
+    ahead, parts = ReadAhead(budget_bytes=2 << 20), {}
+    for part, ids in {"a": np.arange(600), "b": np.random.default_rng(0).permutation(600)}.items():
+        for at, some in enumerate(np.split(ids, 20)):
+            table = pa.table({"id": some, "x": [os.urandom(5000) for _ in some]})
+            pq.write_table(table, file := io.BytesIO())
+            store.put(f"{PREFIX}{part}/{at:02}.parquet", file.getvalue())
+        parts[part] = StreamingDataset(f"{PREFIX}{part}/", name=f"{name}-{part}", read_ahead=ahead)
+    dataset = shardscope.join(parts, on="id", name=name)
+    store.set_faults(Faults(latency=0.2))
+    found = verdict_on(dataset, name)
+    assert "times the bytes of the samples" in found.verdict and "order" in found.advice[0], str(found)
+
+
+def test_a_rank_that_validates_alone_is_named_for_it(tmp_path):
+    files = write_numbers(tmp_path, [40, 40])
+
+    def train():
+        for _ in DataLoader(StreamingDataset(files), 8, collate_fn=len):
+            if dist.get_rank() == 0:
+                for _ in DataLoader(StreamingDataset(files, name="val", world_size=1), 8, collate_fn=len):
+                    time.sleep(0.08)
+            dist.all_reduce(torch.zeros(1))
+        shardscope.diagnose()
+        dist.barrier()
+        return shardscope.diagnose().verdict
+
+    for said in on_ranks(2, train):
+        assert re.search("the steps of rank 0 .* alone runs another loader.* 50 batches", said), said
+
+
 def test_ranks_in_different_collectives_are_told_so_and_neither_is_blamed(tmp_path):
     files = write_numbers(tmp_path, [40, 40])
 

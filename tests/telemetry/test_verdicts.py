@@ -170,6 +170,16 @@ def test_a_store_that_is_busy_is_told_from_one_that_is_far(quickest):
     assert "preshuffled=True" in said
 
 
+def test_a_loop_that_takes_many_batches_at_once_is_told_how_many_to_make_ahead():
+    job = Job(prefetch=2)
+    for step in range(3200):
+        job.ledger.add(catalogue.TRAINER_STEP, 0.8 if step % 32 == 0 else 1e-5, {"dataset": "train"})
+    for metric in (catalogue.TRAINER_WAIT, catalogue.TRAINER_LOST, catalogue.LOST_PARTS):
+        job.add(metric, 40, **AUGMENT)
+    found = job.add(catalogue.BATCHES, 3200).add(catalogue.WORK_SECONDS, 90, **AUGMENT).verdict()
+    assert found.advice == ("prefetch_factor=16, or one larger batch for each step",)
+
+
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_hang_in_a_workers_first_call_is_not_put_on_its_sample(is_first):
     job = Job().run(100, 0.5, {"cause": "hang", "activity": "transform"})

@@ -217,7 +217,7 @@ class StreamingDataset(IterableDataset[Any]):
         Args:
             fn: Gets a list of samples, and returns a list of the same length. It may return a dict of such
                 lists or arrays instead, and each result is then a dict. If it fails, each sample is tried
-                alone, as a shallow copy.
+                alone, as a shallow copy, to find those at fault. If none is, the list's error is raised.
             size: The most samples in one call, whatever the loader's batch size.
             name: As for `map`.
         """

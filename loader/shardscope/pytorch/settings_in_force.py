@@ -12,6 +12,7 @@ from shardscope.pipeline.spec.definition import Pipeline
 from shardscope.pipeline.stages.subset import Subset
 from shardscope.plan.deal import Job
 from shardscope.pytorch.probes import note_options
+from shardscope.sources.joins.by_key import KeyJoinedSource
 from shardscope_telemetry.emit import trainer
 from shardscope_telemetry.loaders import LoaderSettings
 
@@ -90,7 +91,9 @@ def _unlike_default(settings: Any) -> str:
 
 def _chosen_sample_bytes(pipeline: Pipeline) -> float:
     input = pipeline.input
-    if not (input and pipeline.keeps_count and (pipeline.sampling or input.chosen is not None)):
+    if not (input and pipeline.keeps_count):
         return 0.0
-    stored, manifest = input.source.stored_bytes, input.source.manifest
-    return stored / max(manifest.samples, 1) if stored and manifest else 0.0
+    source, is_picked = input.source, pipeline.sampling or input.chosen is not None
+    weight = source.weight if isinstance(source, KeyJoinedSource) else float(bool(is_picked))
+    stored, manifest = source.stored_bytes, source.manifest
+    return weight * stored / max(manifest.samples, 1) if stored and manifest else 0.0

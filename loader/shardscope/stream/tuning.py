@@ -11,6 +11,7 @@ FEWEST = 16  # unless the store throttles
 _SHORTEST_BODY = 0.004  # so a worker aims at 4,000 requests a second at most, about all that Python can make
 _SMOOTHING = 1 / 8
 _REGAINED = 1 / 8  # with each answer, and a refusal costs 1: so up to one in nine may be refused by chance
+_QUEUED_TIMES, _QUEUED_SECONDS = 4, 0.5
 _LIFE_SECONDS, _LIFE_ROUND_TRIPS = 10.0, 100
 
 
@@ -34,6 +35,9 @@ def after_answer(seen: Seen, sent_at: float, latency: float, size: int, body_sec
     rate, ceiling = max(size, 1) / max(body_seconds, _SHORTEST_BODY), seen.ceiling + _REGAINED
     if _is_old(seen, sent_at):
         return Seen(sent_at, latency, rate, size, ceiling)
+    if latency > _QUEUED_TIMES * seen.latency + _QUEUED_SECONDS:
+        # Some stores queue what others refuse. More requests would only wait there until they time out.
+        ceiling = min(ceiling, max(min(_wanted(seen), ceiling) - 1, FEWEST))
     usual_size = seen.size + (size - seen.size) * _SMOOTHING
     return Seen(seen.since, min(latency, seen.latency), max(rate, seen.rate), usual_size, ceiling)
 

@@ -28,7 +28,7 @@ class Lead(NamedTuple):
 def opening(view: View, own: Lead, facts: Facts) -> Lead:
     """The most pressing of what there is to say."""
     lead = _deadlocked(facts) or _failure(view, facts) or _stopped(view, facts) or _halted(view, facts)
-    return lead or _job(view, facts) or _straggling(view, own, facts) or own
+    return lead or _straggling(view, facts) or _job(view, facts) or own
 
 
 def is_on_device(ledger: Ledger) -> bool:
@@ -157,16 +157,20 @@ def _job(view: View, facts: Facts) -> Lead | None:
         if found.spell and not turns and (view.is_recent or found.is_over)
         else ""
     )
+    to = " to" if job.causes[cause] > job.lost / 2 else " waiting for data, the largest part of it to"
     return Lead(
-        found._replace(spell=None) if turns else found, f"{start} to {found.name}{turns}.{when}{unlike}"
+        found._replace(spell=None) if turns else found, f"{start}{to} {found.name}{turns}.{when}{unlike}"
     )
 
 
-def _straggling(view: View, own: Lead, facts: Facts) -> Lead | None:
-    if own.blame.cause != "none" or not (slow := view.job and view.job.straggler):
+def _straggling(view: View, facts: Facts) -> Lead | None:
+    """The others also wait in collectives for a rank that lacks data, so it must far exceed that."""
+    if not (job := view.job) or not (slow := job.straggler) or slow.share < 2 * job.share:
         return None
     sentence = (
         f"Data is not the bottleneck, but the steps of rank {slow.rank} on {slow.host} are: the other ranks "
         f"wait for it in collectives for {slow.share:.0%} of their steps. Its time goes to {slow.lines}."
     )
+    if slow.extra:
+        sentence += f" It alone runs another loader, as for validation: {slow.extra:,} batches so far."
     return Lead(Blame("trainer" if slow.rank == facts.rank else "other_rank"), sentence)

@@ -51,6 +51,7 @@ _CHECKS: dict[Callable[[Case], Found], Collection[str]] = {
     reading.waste: (*STORE_CAUSES, *_CODE),
     passes.first_batches: (*STORE_CAUSES, *_CODE, "startup"),
     working.workers: ("bandwidth", "slow_stage"),
+    working.bursts: _CODE,
     working.late_filter: ("slow_stage",),
 }
 

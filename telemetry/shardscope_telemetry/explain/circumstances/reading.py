@@ -99,8 +99,10 @@ def waste(case: Case) -> Found:
     used = case.whole.total(metrics.SAMPLES) * setup.chosen_sample_bytes
     if used and read - max(setup.workers, 1) * setup.budget_bytes > _WASTEFUL_TIMES * used:
         yield Circumstance(
-            f"It has read {read / used:,.0f} times the bytes of the samples that it gave: one that a sampler "
-            "or a selection asks for comes with its whole row group or compressed shard.",
-            "the data as plain tars, whose samples can be read one by one: shardscope rewrite --format tar",
+            f"It has read {read / used:,.0f} times the bytes of the samples that it gave: one that a "
+            "sampler, a selection or a join asks for out of order comes with its whole row group or "
+            "compressed shard.",
+            "the data stored in the order in which it is asked for, or as plain tars, whose samples can be "
+            "read one by one: shardscope rewrite --format tar",
             True,
         )

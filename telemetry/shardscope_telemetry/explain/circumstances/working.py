@@ -1,10 +1,15 @@
 """Work that is wasted, or badly shared among the workers."""
 
+import math
+
+from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.circumstances.case import MUCH, Case, Circumstance, Found
+from shardscope_telemetry.explain.forecast import Forecast
+from shardscope_telemetry.explain.tails import tail_of
 from shardscope_telemetry.findings import KEPT
 
-_MANY_BAD = 0.05
+_MANY_BAD, _LEAST_STEP_SECONDS = 0.05, 0.025
 _UNEVEN_TIMES, _LEAST_BUSY_SECONDS = 2, 2.0
 
 
@@ -17,6 +22,21 @@ def bad_samples(case: Case) -> Found:
             f"{share:.0%} of the samples fail and are skipped.{example}",
             "mending what makes those samples fail: on_error='skip' hides it, and they are not trained on",
             share >= MUCH and case.cause in ("none", "bandwidth", "slow_stage", "cpu"),
+        )
+
+
+def bursts(case: Case) -> Found:
+    """Workers rest once their few batches are ready, so their speed counts only if they have room."""
+    setup, batches = case.setup, case.basis.total(metrics.BATCHES)
+    long = tail_of(case.basis, metrics.TRAINER_STEP, _LEAST_STEP_SECONDS)
+    if not long or long.share < 0.8 or (taken := batches / long.many) < 2 * setup.workers * setup.prefetch:
+        return
+    if Forecast(case.basis, setup).load < setup.workers:
+        yield Circumstance(
+            f"The loop takes about {taken:,.0f} batches at once, and only {setup.workers * setup.prefetch} "
+            "are made ahead, so the workers rest during its long steps.",
+            f"prefetch_factor={math.ceil(taken / setup.workers)}, or one larger batch for each step",
+            True,
         )
 
 
