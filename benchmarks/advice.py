@@ -223,7 +223,9 @@ CASES = {
         Job(transform=spinning(0.009), workers=4, cores=1), r"(\d+) cores for", lambda m: {"cores": int(m[1])}
     ),
     "neighbours": Case(
-        Job(transform=spinning(0.003), cores=1, trouble=neighbours), "cores of its own", lambda _: CALM
+        Job(transform=spinning(0.003), cores=1, trouble=neighbours),
+        "cores for the workers alone",
+        lambda _: CALM,
     ),
     "connections": Case(FAR, r"connections=(\d+)", read_ahead),
     "slow-lines": Case(

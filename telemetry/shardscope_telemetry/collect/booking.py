@@ -142,7 +142,8 @@ class Booking:
             return "outage" if is_silent or outages.explains_pauses(now) else cause
         if sight.after_death and cause in _PLAIN:
             return "worker_died"
-        if activity in ("handover", "receive") and self._total(metrics.SHARED_MEMORY_MISSES):
+        # Such a batch is in a pipe, and on neither process's clock, for part of its way.
+        if activity in ("handover", "receive", "unknown") and self._total(metrics.SHARED_MEMORY_MISSES):
             return "shared_memory"
         return cause
 

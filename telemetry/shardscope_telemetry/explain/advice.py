@@ -168,7 +168,7 @@ class _Adviser:
 
     def _cured(self) -> float:
         if self._cause == "shared_memory":
-            return self._if_costing(0, "handover", "receive")
+            return self._if_costing(0, "handover", "receive", "unknown")
         # A hang is a slow sample until it has lasted, and an outage is retries.
         same = {"hang": "slow_sample", "outage": "retries"}.get(self._cause)
         return self.forecast.waiting(lambda part: float(part.cause not in (self._cause, same)))

@@ -50,6 +50,7 @@ class Forecast:
             if self.workers
             else min(computing, self._busy)
         )
+        self._queued = ledger.total(metrics.WORKER_QUEUED) * used
         self._receiving = ledger.total(metrics.WORK_SECONDS, activity="receive") / max(self.workers, 1)
         self.is_known = setup is not None and self._busy > 0
 
@@ -93,12 +94,14 @@ class Forecast:
             now = sum(steady.values())
             scaled = sum(seconds * scale(part) for part, seconds in steady.items())
             cheaper = sum(seconds * scale(part) for part, seconds in self._work.items()) / self._timed
-            queued = lost.causes.get("cpu", 0.0) if cores is None else 0.0
-            # What the mean rate does not explain comes from uneven batches, or from queueing.
-            uneven = max(
-                now - self._shortfall(1.0, self.workers, self.cores) - (lost.causes.get("cpu", 0) - queued), 0
-            )
-            uneven *= scaled / now * max(self.workers, 1) / workers
+            # What the mean rate does not explain comes from uneven batches, or from queueing for a core.
+            explained = self._shortfall(1.0, self.workers, self.cores)
+            if cores is not None:  # which ends the queueing
+                with_queueing = (self._busy + self._queued) / max(self.workers, 1) - self._steps
+                explained = max(explained + lost.causes.get("cpu", 0.0), with_queueing)
+            uneven = max(now - explained, 0) * scaled / now * max(self.workers, 1) / workers
+            # Workers that have more time to spare than now catch up after a slow batch.
+            uneven *= min(self.load * cheaper / workers, 1) / min(self.load / max(self.workers, 1), 1)
             left += self._shortfall(cheaper, workers, cores or self.cores) + uneven - scaled
         return left / (left + self._steps)
 
