@@ -84,6 +84,18 @@ def test_an_outage_is_said_to_be_over_and_then_leaves_the_verdict(age):
     assert (spell.since, spell.until) == pytest.approx((age, age + 90), abs=2)
 
 
+def test_once_a_loss_is_over_the_verdict_turns_to_the_steps():
+    found = Job().run(20).run(30, 1, OUTAGE).run(20).verdict(findings=lines_seen("step_line", 40))
+    assert re.search("That is over.*The steps' time went to a.py:0", found.verdict)
+
+
+def test_a_certificate_that_is_refused_is_no_outage_to_ride_out():
+    job = Job().run(20, 1, OUTAGE)
+    failure = Finding("failure", "train", 0, job.now, detail="[SSL: CERTIFICATE_VERIFY_FAILED] self-signed")
+    (advice,) = job.verdict(findings=[failure]).advice
+    assert "AWS_CA_BUNDLE" in advice
+
+
 def test_a_loss_that_has_just_stopped_is_not_said_to_go_on():
     job = Job().run(20).run(10, 1, OUTAGE)
     assert "The waiting is now 100%" in job.verdict().verdict

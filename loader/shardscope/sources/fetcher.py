@@ -82,7 +82,7 @@ class Fetcher:
         if damaged := damaged or found is not None:
             lookup.end("the entry is damaged, and will be replaced", outcome="corrupt")
         else:
-            lookup.end(outcome="miss")
+            lookup.end(outcome="miss", bytes=sum(end - start for _, start, end in extents))
         data = self._download(extents, check, within, advice)
         with self._on_disk():
             self._cache.write(key, data, replace=damaged)

@@ -22,6 +22,7 @@ _LOST = (
 class _Entries:
     # By URL and offset: when it was found or fetched, or None while it has only been missed.
     held_at: dict[tuple[object, object], int | None] = field(default_factory=dict)
+    sizes: dict[tuple[object, object], object] = field(default_factory=dict)
     lost: int = 0
     takes_all: bool = True  # until the cache says that it is full, or cannot be written
 
@@ -31,6 +32,9 @@ class _Entries:
         entry, outcome = (get("url"), get("offset")), get("outcome")
         if span["name"] == CACHE_LOOKUP.name and len(self.held_at) < _WATCHED:
             self.held_at.setdefault(entry, None)
+            self.sizes.setdefault(entry, get("bytes"))
+        if span["name"] == CACHE_LOOKUP.name and self.sizes.get(entry) != get("bytes"):
+            return False  # another entry, which only starts at the same place
         if (held_at := self.held_at.get(entry, 0)) is None and outcome in ("hit", "ok"):
             self.held_at[entry] = span["end"]
         is_lost = outcome == "miss" and bool(held_at and span["start"] - held_at > _APART_NANOSECONDS)

@@ -407,7 +407,13 @@ class _Adviser:
     def _for_incident(self) -> Advice:
         """For the causes that no amount of workers or read-ahead helps."""
         cause, facts, setup = self._cause, self._facts, self._setup
-        if cause == "outage":
+        failure = facts.first("failure")
+        if cause in ("outage", "retries") and failure and "CERTIFICATE_VERIFY_FAILED" in failure.detail:
+            yield (
+                "the store's present certificate in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE, if it is sound",
+                None,
+            )
+        elif cause == "outage":
             yield "shardscope doctor on this machine, to tell the store's fault from the network's", None
             if setup and facts.ending and facts.ending.cause == "outage":
                 yield f"a longer Retry.outage_seconds than {setup.outage_seconds:g}, to ride it out", None

@@ -127,8 +127,10 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     changed = evidence.changes(found.cause, basis, ledger) if found.share and not found.is_paused else ""
     sentences += [changed, evidence.delayed(delay)]
     sentences += [each.fact for each in noted if each.explains]
-    step_lines = [*loop.lines(facts)] if of_loop or is_calm else []
-    if is_calm and of_loop:
+    # Once the waiting is over, what is left to explain is the loop's own time.
+    is_loops_turn = (is_calm and bool(of_loop)) or found.is_over
+    step_lines = [*loop.lines(facts)] if of_loop or is_calm or is_loops_turn else []
+    if is_loops_turn:
         sentences, of_loop, step_lines = sentences + of_loop + step_lines, [], []
     lines = [
         f"{lasting(stats.wait_seconds)} of waiting and {lasting(stats.step_seconds)} of training steps, "

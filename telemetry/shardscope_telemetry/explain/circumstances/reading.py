@@ -22,7 +22,10 @@ def cache(case: Case) -> Found:
         change = "shardscope index, or a server that sends ETag or Last-Modified: a cache needs one of these"
         yield Circumstance(fact) if setup.chosen_sample_bytes else Circumstance(fact, change, True)
     elif setup.passes <= _COLD_PASSES and readings.get("hits", 1) < MUCH:
-        change = "a cache that is filled before the job, or patience: later epochs find what this one fetches"
+        change = (
+            "a cache that is filled before the job with the same shuffle= and shuffle_bytes=, which decide "
+            "its entries; or patience: later epochs find what this one fetches"
+        )
         yield Circumstance("The cache is cold and still filling, so the data comes from the store.", change)
 
 
