@@ -25,9 +25,7 @@ class LoaderSettings(NamedTuple):
     slow_to_decompress: bool = False
     reads_all_columns: bool = False  # of Parquet, which can leave some in the store
     stored_samples: int | None = None  # of all its sources, where they are counted
-    chosen_sample_bytes: float = (
-        0.0  # their mean as stored, where a sampler, a selection or a join picks them
-    )
+    chosen_sample_bytes: float = 0.0  # their mean as stored, where a sampler, selection or join picks them
     split_share: float = 1.0  # of the samples that it reads, those that `split(by="sample")` gives it
     object_bytes: float = 0.0  # the mean of some
     # The settings for reading that are not the defaults, by argument, as in "Retry(backoff_seconds=8)".

@@ -45,6 +45,12 @@ class InheritedState:
     settings: Refresh
     held: Held | None = None
 
+    @property
+    def issuer(self) -> str:
+        """The name of what gave the keys in hand, or else of what will be asked."""
+        held = self.held
+        return held.issued.provider if held else self.provider.name
+
 
 class Keeper:
     def __init__(self, state: InheritedState) -> None:
@@ -148,7 +154,7 @@ class Keeper:
             left = schedule.term.expires - now if schedule.term else math.inf
             span.end(
                 failure.reason if failure else None,
-                provider=answer.provider if isinstance(answer, Issued) else self._provider_name(),
+                provider=answer.provider if isinstance(answer, Issued) else self._state.issuer,
                 outcome="ok" if not failure else failure.kind.replace("mistake", "rejected"),
                 seconds_left=round(left, 3) if left < math.inf else None,
             )
@@ -156,7 +162,7 @@ class Keeper:
                 self._explain_wait(failure, now)
             else:
                 lasting = f", and had {left:,.0f} s left" if left < math.inf else ""
-                fact = f"Keys took {now - started:,.1f} s to get from {self._provider_name()}{lasting}."
+                fact = f"Keys took {now - started:,.1f} s to get from {self._state.issuer}{lasting}."
                 events.circumstance("", "credentials", fact)
             self._publish()
 
@@ -222,24 +228,20 @@ class Keeper:
         held = self._state.held
         return held is not None and held.issued.keys.signs_like(keys)
 
-    def _provider_name(self) -> str:
-        held = self._state.held
-        return held.issued.provider if held else self._state.provider.name
-
     def _explain_wait(self, failure: Failure, now: float) -> None:
         schedule = self._schedule
         if failure.kind == "unavailable" and schedule.usable_until <= now < schedule.give_up_at():
             events.note(
                 "warning",
                 "Waiting for credentials: their issuer is unavailable, so nothing can be read",
-                provider=self._provider_name(),
+                provider=self._state.issuer,
                 cause=failure.reason,
                 waited_seconds=round(now - schedule.failing_since),
                 giving_up_in_seconds=round(schedule.give_up_at() - now),
             )
 
     def _error(self, failure: Failure, now: float) -> ShardscopeError:
-        schedule, issuer = self._schedule, self._provider_name()
+        schedule, issuer = self._schedule, self._state.issuer
         if failure.kind == "mistake":
             return ConfigurationError(f"Could not get credentials ({issuer}): {failure.reason}.")
         condition = "unavailable" if failure.kind == "unavailable" else "refusing"

@@ -86,8 +86,8 @@ class Refresher:
         """Where the keys in hand are from, for an error that says that they were refused."""
         if self._fixed:
             return "They were given as credentials=, which takes a callable for keys that expire."
-        provider = self._state.held.issued.provider if self._state.held else self._state.provider.name
-        return ORIGINS.get(provider, f"Asking again ({provider}) did not help.")
+        issuer = self._state.issuer
+        return ORIGINS.get(issuer, f"Asking again ({issuer}) did not help.")
 
     def accepted(self, keys: Keys) -> None:
         """The store took `keys`. This is what tells keys that were revoked from keys that never worked."""

@@ -93,7 +93,12 @@ def _chosen_sample_bytes(pipeline: Pipeline) -> float:
     input = pipeline.input
     if not (input and pipeline.keeps_count):
         return 0.0
-    source, is_picked = input.source, pipeline.sampling or input.chosen is not None
-    weight = source.weight if isinstance(source, KeyJoinedSource) else float(bool(is_picked))
+    source = input.source
+    if isinstance(source, KeyJoinedSource):
+        weight = source.weight
+    elif pipeline.sampling or input.chosen is not None:
+        weight = 1.0
+    else:
+        return 0.0
     stored, manifest = source.stored_bytes, source.manifest
     return weight * stored / max(manifest.samples, 1) if stored and manifest else 0.0

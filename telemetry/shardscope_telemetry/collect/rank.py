@@ -252,7 +252,8 @@ class Rank:
             totals, kept = self.totals(), self._observer.kept
             member = member_of(socket.gethostname(), totals, self._observer.steps(first))
             if self.placement.world_size > 1:
-                findings = self._past.gained(kept.all()) + [e for e in kept.all() if e.kind == "long_step"]
+                seen = kept.all()
+                findings = self._past.gained(seen) + [each for each in seen if each.kind == "long_step"]
                 member = with_traits(member, self._past.last_minute(totals), findings)
             halts = [
                 (each.value, each.detail or "trainer", each.line)

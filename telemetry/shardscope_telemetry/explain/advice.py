@@ -293,9 +293,9 @@ class _Adviser:
                 self._cured(),
             )
             return
-        if self._facts.ending and evidence.early_refusals(self._whole):
-            return  # the error says where the keys are from
         if evidence.early_refusals(self._whole):
+            if self._facts.ending:
+                return  # the error says where the keys are from
             yield (
                 "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them",
                 None,
@@ -464,7 +464,7 @@ def _budget_for(reads: int, size: float, setup: LoaderSettings) -> int:
 
 
 def _read_ahead(setup: LoaderSettings, budget: int) -> str:
-    """With `connections=` only where the user has chosen them: read-ahead finds its own number."""
+    """Without `connections=` where `setup` has none, so that read-ahead finds its own number."""
     connections = f"connections={setup.connections}, " if setup.connections else ""
     sizes = (f"{size >> 20} << 20" if size % (1 << 20) == 0 else size for size in (budget, setup.range_bytes))
     return "read_ahead=shardscope.ReadAhead({}budget_bytes={}, range_bytes={})".format(connections, *sizes)
