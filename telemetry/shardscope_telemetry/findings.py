@@ -42,7 +42,17 @@ Kind = Literal[
     "circumstance",  # 1 if the fact in its detail is enough to explain waiting on its topic, or else 0
 ]
 Topic = Literal[
-    "storage", "cache", "misses", "connections", "credentials", "code", "parsing", "cores", "start", "loop"
+    "storage",
+    "failures",
+    "cache",
+    "misses",
+    "connections",
+    "credentials",
+    "code",
+    "parsing",
+    "cores",
+    "start",
+    "loop",
 ]
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")

@@ -31,6 +31,7 @@ class LoaderSettings(NamedTuple):
     # The settings for reading that are not the defaults, by argument, as in "Retry(backoff_seconds=8)".
     changed: Mapping[str, str] = {}
     readers_a_shard: float = 0.0  # on all ranks, where each must read a shard from its start
+    steps_may_differ: bool = False  # between ranks, as with uneven="keep"
     steps_before: int = 0  # of the latest pass, if it resumed
     passes: int = 1  # so far
     writes: bool = False  # the samples go to `dataset.write()`, and to no trainer

@@ -19,6 +19,7 @@ _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _COLLECTIVES, _BACKWARD = "torch/distributed/distributed_c10d.py", "torch/autograd/graph.py"
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OUR_MEDIA = re.compile(r"/shardscope/(images|audio|video)\.py$")
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
@@ -45,7 +46,10 @@ def users_line(frames: Sequence[Frame]) -> str:
     called = None
     for at, frame in enumerate(frames):
         if not (_is_ours(frame[0]) or _is_library(frame[0])):
-            return as_text([frame]) + _callee(frames[:at])
+            function = next(
+                (e[2] for e in frames[at:] if e[0] == frame[0] and e[2] not in _COMPREHENSIONS), frame[2]
+            )
+            return as_text([(*frame[:2], function)]) + _callee(frames[:at])
         if _is_ours(frame[0]) and frame[0].endswith(_CALLERS):
             return as_text([called or frames[0]])  # beyond this lies the script that started the loader
         called = called or (None if _is_ours(frame[0]) else frame)

@@ -148,7 +148,7 @@ def test_tls_faults_are_retried(tls_store):
 def test_an_unknown_certificate_is_not_trusted(tls_store, monkeypatch):
     for name in ("AWS_CA_BUNDLE", "SSL_CERT_FILE"):
         monkeypatch.delenv(name)
-    with pytest.raises(shardscope.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+    with pytest.raises(shardscope.UnavailableError, match=r"CERTIFICATE_VERIFY_FAILED.*AWS_CA_BUNDLE"):
         shardscope.open(URL, retry=Retry(attempts=1))
 
 

@@ -70,6 +70,18 @@ def test_a_proxy_is_named_without_its_login(name, monkeypatch):
     assert "NO_PROXY" in found.advice[0]
 
 
+def test_a_certificate_that_is_refused_is_no_outage_to_ride_out(tls_store, name, monkeypatch):
+    put_shards(tls_store, 1)
+    retry = shardscope.Retry(first_contact_seconds=1.5)
+    for variable in ("AWS_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.delenv(variable)
+    began = shardscope.diagnose(name)
+    with pytest.raises(shardscope.UnavailableError):
+        list(DataLoader(StreamingDataset(tls_store.urls(), name=name, retry=retry), 8))
+    found = shardscope.diagnose(name, since=began)
+    assert "does not trust its certificate" in found.verdict and len(found.advice) == 1, str(found)
+
+
 def test_a_connection_that_goes_silent_is_a_failure_and_no_lack_of_bandwidth(store, name):
     put_shards(store, 10)
     retry = shardscope.Retry(timeout_seconds=0.25, max_backoff_seconds=0.01)
@@ -292,6 +304,14 @@ def test_a_line_is_told_with_the_library_that_it_calls(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [8]), name=name)
     found = verdict_on(dataset.map(lambda sample: threading.Event().wait(0.15)), name)
     assert "in <lambda>, calling threading's wait" in str(found)
+
+
+def test_a_comprehension_is_named_by_its_function(tmp_path, name):
+    def tokenize(sample):
+        return [time.sleep(0.05) for _ in range(3)]
+
+    found = verdict_on(StreamingDataset(write_numbers(tmp_path, [8]), name=name).map(tokenize), name)
+    assert f":{tokenize.__code__.co_firstlineno + 1} in tokenize" in found.verdict
 
 
 def test_the_time_of_an_operator_is_not_put_on_the_next_call_alone(tmp_path, name):

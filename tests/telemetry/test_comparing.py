@@ -47,7 +47,7 @@ def test_the_hottest_lines_of_a_job_that_turned_slow_are_those_since():
         old._replace(value=5001, time=job.now),
         old._replace(value=30, time=job.now, line="b.py:7 in g"),
     ]
-    assert "The hottest lines: b.py:7 in g (97%)." in job.run(16, 0.6).verdict(findings=job.findings).evidence
+    assert "The hottest lines: b.py:7 in g (97%)." in job.run(16, 0.6).verdict(findings=job.findings).verdict
 
 
 @pytest.mark.parametrize("age", [20, WEEK])
@@ -93,7 +93,7 @@ def verdicts_of(jobs, findings):
         member = member_of(f"node{rank}", job.ledger, [Steps(100, 0.001, 1, [(0, lost, "bandwidth")])])
         members[rank] = with_traits(member, job.ledger, findings[rank])
     return [
-        judge(job.ledger, Facts(job=job_loss(members), rank=rank, world_size=len(jobs)))
+        judge(job.ledger, Facts(findings[rank], job=job_loss(members), rank=rank, world_size=len(jobs)))
         for rank, job in enumerate(jobs)
     ]
 
@@ -117,6 +117,7 @@ def test_a_rank_that_the_others_await_in_collectives_is_named_with_its_line(wait
     ]
     found = verdicts_of([Job().run(100)] * 3, findings)
     assert [each.cause for each in found] == named
+    assert all(("Collectives take" in each.verdict) == (each.cause == "none") for each in found)
     assert all(
         ("rank 1 on node1" in e.verdict and "a.py:5 in log (98%)" in e.verdict) == (e.cause != "none")
         for e in found
@@ -150,13 +151,13 @@ def test_a_cache_that_nothing_goes_through_is_named():
 
 
 def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
-    job = Job(window_bytes=800_000_000).run(30, 1, LATENCY).run(60)
+    job = Job(window_bytes=800_000_000).run(30, 1, LATENCY, step=30).run(60)
     found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])
     assert "shuffle window of up to 800 MB" in found.verdict and "shuffle_bytes" in found.advice[0]
 
 
 def test_a_slow_first_batch_after_a_resume_is_put_down_to_that():
-    job = Job(steps_before=900).run(30, 1, AUGMENT).run(60)
+    job = Job(steps_before=900).run(30, 1, AUGMENT, step=30).run(60)
     assert "a resume at step 900" in job.verdict(False, [Finding("first_batch", "train", 30, 30)]).verdict
 
 

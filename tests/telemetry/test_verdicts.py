@@ -89,11 +89,36 @@ def test_once_a_loss_is_over_the_verdict_turns_to_the_steps():
     assert re.search("That is over.*The steps' time went to a.py:0", found.verdict)
 
 
-def test_a_certificate_that_is_refused_is_no_outage_to_ride_out():
-    job = Job().run(20, 1, OUTAGE)
-    failure = Finding("failure", "train", 0, job.now, detail="[SSL: CERTIFICATE_VERIFY_FAILED] self-signed")
-    (advice,) = job.verdict(findings=[failure]).advice
-    assert "AWS_CA_BUNDLE" in advice
+def test_a_loop_that_loses_more_than_the_loader_leads_the_verdict():
+    found = Job().run(100, 0.1).run(30, 0.1, step=3).verdict(findings=lines_seen("step_line", 40))
+    assert re.match("Steps have slowed.*a.py:0.*Waiting on augment 10%", found.verdict)
+    assert found.advice[0].startswith("first, the loop's own time") and "workers would" in found.advice[1]
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5])
+def test_a_small_loss_is_told_beside_the_lines_that_take_the_rest_of_the_time(share):
+    found = Job().run(100, share).verdict(findings=lines_seen("step_line", 40))
+    assert ("The steps' time went to a.py:0" in found.verdict) == (share < 0.1)
+
+
+def test_cheaper_code_is_advised_before_a_larger_machine():
+    job = Job().run(100, 0.75).add(catalogue.CORES, 2).add(catalogue.WORKER_CPU, 200)
+    cheaper, cores = job.verdict().advice
+    assert cheaper.startswith("a cheaper augment") and cores.startswith(
+        "8 cores for this rank, with 8 workers"
+    )
+
+
+@pytest.mark.parametrize(("late", "is_named"), [(3, True), (50, False)])
+def test_an_object_is_not_blamed_for_more_late_answers_than_it_has_reads(late, is_named):
+    job = Job(object_bytes=4000).run(100, 0.5, {"cause": "slow_object", "activity": "first_byte"})
+    for seconds in [2] * late + [0.02] * 200:
+        job.ledger.add(catalogue.FIRST_BYTE, seconds, {"dataset": "train"})
+    job.add(catalogue.STREAMS, 250).add(catalogue.READ_BYTES, 1e6, source="store")
+    said = str(
+        job.verdict(findings=[Finding("slow_object", "", 15, job.now, url=f"s3://b/{at}") for at in range(3)])
+    )
+    assert ("s3://b/1" in said) == is_named != ("load balancer" in said)
 
 
 def test_a_loss_that_has_just_stopped_is_not_said_to_go_on():
@@ -148,11 +173,6 @@ def test_advice_says_what_waiting_it_should_leave():
 def test_a_write_is_not_advised_to_write():
     advised = [Job(writes=writes).run(100, 0.75).verdict().advice[1] for writes in (False, True)]
     assert ["dataset.write()" in each for each in advised] == [True, False]
-
-
-def test_workers_are_not_advised_beyond_the_cores():
-    job = Job().run(100, 0.75).add(catalogue.CORES, 2).add(catalogue.WORKER_CPU, 200)
-    assert job.verdict().advice[0].startswith("8 cores for this rank, with 8 workers")
 
 
 @pytest.mark.parametrize(("connections", "advised"), [(0, []), (4, ["16"])])

@@ -25,8 +25,13 @@ def describe(loader: DataLoader[Any], tree: Tree, job: Job, steps_before: int) -
     workers, prefetch = min(loader.num_workers, partitions), loader.prefetch_factor or 0
     fixed = partitions if tree.pipeline.partitions else None
     setup = settings_of(tree, workers, fixed, loader.persistent_workers, prefetch)
-    setup = setup._replace(unused_workers=loader.num_workers - workers, ranks=job.ranks)
-    setup = setup._replace(steps_before=steps_before, readers_a_shard=_readers_a_shard(tree, job))
+    setup = setup._replace(
+        unused_workers=loader.num_workers - workers,
+        ranks=job.ranks,
+        steps_may_differ=job.layout.uneven == "keep",
+        steps_before=steps_before,
+        readers_a_shard=_readers_a_shard(tree, job),
+    )
     trainer.describe(name, setup)
     note_options(loader, name)
 

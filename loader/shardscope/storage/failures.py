@@ -3,6 +3,7 @@
 import http.client
 import re
 import socket
+import ssl
 from collections.abc import Mapping
 
 import botocore.exceptions as boto
@@ -17,11 +18,13 @@ from shardscope.errors import (
 )
 from shardscope.storage.base import ThrottledError, TransientError
 from shardscope.storage.rate_limits import seconds_to_wait
+from shardscope_telemetry.emit import events, stages
 from shardscope_telemetry.redact import public_url, redact
 
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 _THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "OperationTimedOut")
 _WRONG_KEYS = ("SignatureDoesNotMatch", "InvalidTokenId", "InvalidAccessKeyId")
+_TRUST = "the store's present certificate in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE, if that is sound"
 
 # The first match wins, so the specific come before the general.
 _REASONS: tuple[tuple[str, tuple[type[BaseException], ...]], ...] = (
@@ -131,6 +134,10 @@ def translate(error: Exception, url: str) -> Exception:
     said = redact(f"{type(cause).__name__}: {cause}")
     if isinstance(cause, boto.NoCredentialsError):
         return CredentialsError(f"The client has no credentials for {public_url(url)}. Give it some.")
+    if isinstance(cause, ssl.SSLCertVerificationError):  # retried, since one of several servers may have it
+        fact = "The store answers, but this machine does not trust its certificate."
+        events.circumstance(stages.clock().dataset, "failures", fact, _TRUST, explains=True)
+        said += f". It needs {_TRUST}"
     reason = next((reason for reason, kinds in _REASONS if isinstance(cause, kinds)), None)
     if isinstance(cause, _BAD_URLS) or (reason is None and isinstance(cause, boto.BotoCoreError)):
         return ConfigurationError(f"Cannot request {public_url(url)}: {said}")

@@ -87,7 +87,7 @@ class Booking:
             return {(dataset, sight.activity, ""): waited}
         if producer and producer.number is not None:
             paused = waited * statistics.fmean(recent.paused.get(producer.pid) or [0])
-            shares = self._for_worker(producer, waited - paused, sight.stretch.stage if sight.stretch else "")
+            shares = self._for_worker(producer, waited - paused, sight.stretch)
             return shares | {(dataset, "paused", ""): paused}
         setup = loaders.get().setups.get(dataset)
         if (
@@ -113,15 +113,18 @@ class Booking:
             shares[own] = shares.get(own, 0.0) + rest * share
         return shares
 
-    def _for_worker(self, worker: Producer, waited: float, stage: str) -> dict[Doing, float]:
+    def _for_worker(self, worker: Producer, waited: float, seen: Stretch | None) -> dict[Doing, float]:
         # A worker that stands idle while it is awaited has sent its batch, and this process is receiving it.
         work, own = self._recent.work.get(worker.pid), self._recent.work.get(os.getpid())
         arrival = [(self._dataset, each, "") for each in metrics.ON_ARRIVAL]
         timed = {each: own.seconds.get(each, 0.0) for each in arrival} if own else {}
         receiving = min(waited, work.idle, sum(timed.values())) if work else 0.0
-        shares = self._recent.divide(waited - receiving, [worker.pid], lambda _: True)
+        # Once it has been seen past its start, that has been booked.
+        shares = self._recent.divide(
+            waited - receiving, [worker.pid], lambda doing: not seen or doing[1] != "startup"
+        )
         # One that holds the GIL cannot report, but its stage is in shared memory.
-        rest = self._dataset, stage or "unknown", ""
+        rest = self._dataset, (seen and seen.stage) or "unknown", ""
         shares[rest] = shares.get(rest, 0.0) + waited - receiving - sum(shares.values())
         return shares | {each: receiving * part / sum(timed.values()) for each, part in timed.items() if part}
 

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.breakdown import NOTICEABLE_SHARE
-from shardscope_telemetry.explain import evidence
+from shardscope_telemetry.breakdown import NOTICEABLE_SHARE, breakdown_of
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, blame, is_noticeable, largest
 from shardscope_telemetry.explain.facts import Facts
-from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, lasting, moment
+from shardscope_telemetry.explain.words import CAUSE_NAMES, STAGE_NAMES, ending, lasting, moment
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.present import RECENT_SECONDS, Spell
 
 LEAST_SECONDS = 0.01
 _STOPPED_SECONDS = 2.0  # a wait under way that is this long leads the verdict, however well the run has gone
-WORSE = 1.25  # times
+_WORSE = 1.25  # times
 
 
 class Lead(NamedTuple):
@@ -42,21 +41,27 @@ def own_waiting(view: View, facts: Facts) -> Lead:
         who, now = "the GPU waited for it" if on_device else "the trainer waited", " now" * view.is_recent
         most = f", most of it on {CAUSE_NAMES[lost.cause]}" if lost.share >= NOTICEABLE_SHARE else ""
         calm = f"Data is not the bottleneck{now}: {who} {lost.share:.0%} {of_time}{most}."
-        return Lead(found, "" if evidence.ending(facts.ending) else calm)
+        return Lead(found, "" if ending(facts.ending) else calm)
     if lost.lost < LEAST_SECONDS:
         return Lead(Blame(), "No verdict yet: there has been too little waiting to tell its cause.")
     start = "The GPU is idle, waiting on" if on_device else "Waiting on"
     rest = f" ({lost.share:.0%} waiting in all)" if lost.share - found.share >= 0.01 else ""
     sentence = f"{'Waited on' if found.is_over else start} {found.name} {found.share:.0%} {of_time}{rest}."
     spell = found.spell
-    if spell and (spell.until or spell.calm or view.is_recent or has_set_in(found, view)):
+    if spell and (spell.until or spell.calm or view.is_recent or _has_set_in(found, view)):
         sentence += f" {_when(spell, facts)}"
     return Lead(found, sentence)
 
 
-def has_set_in(found: Blame, view: View) -> bool:
+def worsening(basis: Ledger, view: View, found: Blame) -> str:
+    share = breakdown_of(basis, in_detail=False).share
+    is_worse = _has_set_in(found, view) and not found.has_let_up and share > _WORSE * view.lost.share
+    return f"The waiting is now {share:.0%}." if is_worse else ""
+
+
+def _has_set_in(found: Blame, view: View) -> bool:
     """Whether a good part of the time came before the loss did."""
-    return bool(found.spell and not found.is_over and WORSE * found.spell.seconds < view.lost.seconds)
+    return bool(found.spell and not found.is_over and _WORSE * found.spell.seconds < view.lost.seconds)
 
 
 def _when(spell: Spell, facts: Facts) -> str:

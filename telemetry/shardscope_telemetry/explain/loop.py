@@ -1,48 +1,75 @@
 """What can be said of the training loop's own time, which no loader can shorten."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.tails import tail_of
-from shardscope_telemetry.findings import KEPT, shares
+from shardscope_telemetry.findings import COLLECTIVE, KEPT, shares
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.present import RECENT_SECONDS
 from shardscope_telemetry.vitals import brief
 
 _LONG_STEP_SECONDS = 0.25
 _LEAST_SAMPLED_SECONDS = 2.0
-_PAUSES_SHARE = 0.1
+_PAUSES_SHARE, _COLLECTIVES_SHARE = 0.1, 0.25
 _OUR_CALL = ", calling shardscope's "
 
 
-def troubles(ledger: Ledger, facts: Facts) -> Iterator[str]:
+class Trouble(NamedTuple):
+    share: float  # of the time
+    sentence: str
+
+
+def troubles(ledger: Ledger, facts: Facts) -> list[Trouble]:
+    """The costliest first."""
+    stepped = ledger.total(metrics.TRAINER_STEP)
+    timed = stepped + ledger.total(metrics.TRAINER_WAIT)
+    found = [Trouble(share * stepped / (timed or 1), text) for share, text in _in_steps(ledger, facts)]
+    between = facts.all("between_line")[:KEPT]
+    seconds = sum(each.value for each in between)
+    if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
+        share = seconds / (timed + seconds)
+        text = (
+            f"Another {words.lasting(seconds)}, or {share:.0%} of all the time, passed in your own code "
+            f"before or between passes, at {shares(between)}."
+        )
+        found.append(Trouble(share, text))
+    return sorted(found, reverse=True)
+
+
+def _in_steps(ledger: Ledger, facts: Facts) -> Iterator[tuple[float, str]]:
+    """Each with its share of the steps' time."""
     if slowdown := facts.present and facts.present.slowdown:
-        since = words.moment(slowdown.since, facts.time, facts.is_running)
-        yield f"Steps have slowed from {brief(slowdown.before)} to {brief(slowdown.after)}, since {since}."
+        since, (_, before, after) = words.moment(slowdown.since, facts.time, facts.is_running), slowdown
+        yield 1 - before / after, f"Steps have slowed from {brief(before)} to {brief(after)}, since {since}."
     long = tail_of(ledger, metrics.TRAINER_STEP, _LONG_STEP_SECONDS)
     # Where most steps take no time, the loop gathers a few batches and then works on them all.
     if long and long.usual > metrics.TRAINER_STEP.buckets[0]:
-        yield f"{long.many:,.0f} steps took {long}. That is at least {long.share:.0%} of the steps' time."
-    steps = facts.all("step_line")[:KEPT]
-    ours = sum(each.value for each in steps if _OUR_CALL in each.line)
-    if ours >= max(_PAUSES_SHARE * sum(each.value for each in steps), 1.0):
-        share = ours / sum(each.value for each in steps)
-        yield f"The loop spends {share:.0%} of its steps on its own calls to shardscope, such as reads."
+        yield (
+            long.share,
+            f"{long.many:,.0f} steps took {long}. That is at least {long.share:.0%} of the steps' time.",
+        )
     if (rival := facts.first("rival")) and rival.is_since(facts.time - RECENT_SECONDS):
+        text = f"The thread {rival.detail} keeps {rival.value:.1f} of a core busy in the trainer's process"
+        yield 0.0, f"{text}, at {rival.line}. While it runs Python, the loop must wait for the GIL."
+    steps = facts.all("step_line")[:KEPT]
+    if (seen := sum(each.value for each in steps)) < _LEAST_SAMPLED_SECONDS:
+        return
+    if (share := sum(each.value for each in steps if _OUR_CALL in each.line) / seen) >= _PAUSES_SHARE:
         yield (
-            f"The thread {rival.detail} keeps {rival.value:.1f} of a core busy in the trainer's process, at "
-            f"{rival.line}. While it runs Python, the loop must wait for the GIL."
+            share,
+            f"The loop spends {share:.0%} of its steps on its own calls to shardscope, such as reads.",
         )
-    between = facts.all("between_line")[:KEPT]
-    seconds = sum(each.value for each in between)
-    timed = ledger.total(metrics.TRAINER_WAIT) + ledger.total(metrics.TRAINER_STEP)
-    if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
-        yield (
-            f"Another {words.lasting(seconds)}, or {seconds / (timed + seconds):.0%} of all the time, passed "
-            f"in your own code before or between passes, at {shares(between)}."
-        )
+    if (job := facts.job) and job.ranks > 1 and not (job.straggler or job.deadlock):
+        held = sum(each.value for each in steps if each.detail == COLLECTIVE and "backward" not in each.line)
+        # The ranks also wait there for whichever has its batch last.
+        held -= max(job.lost - ledger.total(metrics.TRAINER_WAIT), 0.0)
+        if (share := held / seen) >= _COLLECTIVES_SHARE:
+            text = f"Collectives take {share:.0%} of the steps, and no one rank holds them up"
+            yield share, f"{text}: they are many or large, or the ranks take turns at being slow."
 
 
 def lines(facts: Facts) -> Iterator[str]:

@@ -5,10 +5,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardscope_telemetry.catalogue import Metric
+from shardscope_telemetry.catalogue import BATCHES, FIRST_BYTE, TRAINER_WAIT, Metric
 from shardscope_telemetry.ledger import Ledger
 
 _TIMES, _LEAST_COUNT, _LEAST_SHARE = 4, 3, 0.03
+_STOP_SECONDS = 0.1
 
 
 class Tail(NamedTuple):
@@ -48,3 +49,15 @@ def tail_of(ledger: Ledger, histogram: Metric, least_seconds: float) -> Tail | N
     )
     tail = Tail(many, bounds[at], usual, above / seconds, above / many)
     return tail if tail.share >= _LEAST_SHARE else None
+
+
+def stops(ledger: Ledger) -> Tail | None:
+    """The long waits, if they are few and yet hold most of the waiting."""
+    tail = tail_of(ledger, TRAINER_WAIT, _STOP_SECONDS)
+    return tail if tail and tail.share > 2 / 3 and tail.many <= ledger.total(BATCHES) / 8 else None
+
+
+def late_answers(ledger: Ledger) -> Tail | None:
+    """Those of the store, if they hold much of the time to the first byte."""
+    tail = tail_of(ledger, FIRST_BYTE, 2 * _STOP_SECONDS)
+    return tail if tail and tail.share > 1 / 3 else None

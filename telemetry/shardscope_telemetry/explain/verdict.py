@@ -6,26 +6,21 @@ from typing import Any
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
-from shardscope_telemetry.explain import evidence, loop
-from shardscope_telemetry.explain.advice import advice_for
+from shardscope_telemetry.explain import loop, words
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, leading
-from shardscope_telemetry.explain.circumstances import circumstances
-from shardscope_telemetry.explain.code import delay_of
 from shardscope_telemetry.explain.facts import Facts
-from shardscope_telemetry.explain.forecast import Forecast
-from shardscope_telemetry.explain.leads import WORSE, earlier, has_set_in, is_on_device, opening, own_waiting
+from shardscope_telemetry.explain.leads import earlier, is_on_device, opening, own_waiting, worsening
+from shardscope_telemetry.explain.remarks import advice_in, remarks_on
+from shardscope_telemetry.explain.remarks.case import Case
 from shardscope_telemetry.explain.words import lasting
 from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.mixing import poorly_mixed
 from shardscope_telemetry.present import RECENT_SECONDS, Spell
 from shardscope_telemetry.redact import printable
-from shardscope_telemetry.totals import stats_of
-from shardscope_telemetry.vitals import readings_of
+from shardscope_telemetry.totals import Stats, stats_of
 
-_FIND_THE_CHANGE = (
-    "first, finding why a sample costs more than it did: other data, a slower service, or something that the "
-    "code keeps and that grows, which more workers would only put off"
-)
+_LOOP_FIRST = "first, the loop's own time, at the lines that are named: no setting of the loader shortens it"
+_MINOR_SHARE = 0.2  # of the time; with less waiting, what slows a job is as likely in its steps
 _DEATH_SECONDS = 300.0
 _OF_THE_PRESENT = ("hot_line", "first_call", "step_line", "busy")
 _MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
@@ -83,108 +78,115 @@ class Diagnosis:
 
 def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
     facts, stats = facts or Facts(), stats_of(ledger, 0)
-    if not (
-        stats.batches or stats.wait_seconds >= 1 or facts.first("waiting") or evidence.ending(facts.ending)
-    ):
-        return Diagnosis(
-            "none",
-            "No verdict: no batch has been timed.",
-            evidence=tuple(evidence.stage_totals(ledger)),
-            advice=("shardscope.DataLoader, or shardscope.watch(loader) around any other loader",),
-        )
-    share = stats.wait_seconds and stats.wait_seconds / (stats.wait_seconds + stats.step_seconds)
+    if not (stats.batches or stats.wait_seconds >= 1 or facts.first("waiting") or words.ending(facts.ending)):
+        return _untimed(ledger)
     whole = View(ledger, breakdown_of(ledger), facts.job)
-    view, alarms = leading(whole, facts), _alarms(ledger, facts)
+    view = leading(whole, facts)
     if view.is_recent:
-        facts = replace(
-            facts, findings=[e for e in facts.findings if e.is_since(facts.time - RECENT_SECONDS)]
-        )
+        recent = [each for each in facts.findings if each.is_since(facts.time - RECENT_SECONDS)]
+        facts = replace(facts, findings=recent)
     own = own_waiting(view, facts)
-    lead = opening(view, own, facts)
-    found, present = lead.blame, facts.present
-    # A change that came within the last minute is judged by the time since, which the rest would dilute.
-    onset = present and present.onset
-    basis = onset if onset and found.cause == breakdown_of(onset).cause else view.ledger
-    of_loop = [*loop.troubles(ledger, facts)]
-    if present and (basis is not ledger or (present.slowdown and found.cause == "none")):
-        kept = [each for each in facts.findings if each.kind not in _OF_THE_PRESENT]
-        facts = replace(facts, findings=kept + [e for e in present.findings if e.kind in _OF_THE_PRESENT])
-    causes = [found, *(Blame(each) for each in alarms if each != found.cause)]
-    if causes[1:] and found.cause in ORDINARY:
-        causes.insert(0, causes.pop(1))
+    lead, troubles = opening(view, own, facts), loop.troubles(ledger, facts)
+    found, case = lead.blame, _case(lead.blame, view, ledger, facts)
+    alarms = [
+        Case(Blame(each), whole, ledger, ledger, facts)
+        for each in _alarms(ledger, facts)
+        if each != found.cause
+    ]
+    remarks = remarks_on(case)
+    of_alarms = [
+        [each for each in remarks_on(alarm) if each.role == "names" or not each.fact] for alarm in alarms
+    ]
 
-    named = [evidence.culprit(each.cause, view.ledger if each is found else ledger, facts) for each in causes]
-    sentences = [lead.sentence, named[0]] if causes[0] is found else [named[0], lead.sentence]
-    forecast, is_calm = Forecast(basis, facts.setup(ledger)), causes == [Blame()] and not facts.ending
-    delay, share_now = delay_of(found, basis, facts), breakdown_of(basis).share
-    is_worse = has_set_in(found, view) and not found.has_let_up and share_now > WORSE * view.lost.share
-    if lead is own and is_worse:
-        sentences.insert(sentences.index(lead.sentence) + 1, f"The waiting is now {share_now:.0%}.")
-    noted = circumstances(found, basis, ledger, facts)
-    is_explained = any(each.explains for each in noted)
-    if is_explained and found.cause == "slow_object":  # and the objects were just those that it met
-        sentences.remove(named[0])
-    changed = evidence.changes(found.cause, basis, ledger) if found.share and not found.is_paused else ""
-    sentences += [changed, evidence.delayed(delay)]
-    sentences += [each.fact for each in noted if each.explains]
-    # Once the waiting is over, what is left to explain is the loop's own time.
-    is_loops_turn = (is_calm and bool(of_loop)) or found.is_over
-    step_lines = [*loop.lines(facts)] if of_loop or is_calm or is_loops_turn else []
-    if is_loops_turn:
-        sentences, of_loop, step_lines = sentences + of_loop + step_lines, [], []
-    lines = [
-        f"{lasting(stats.wait_seconds)} of waiting and {lasting(stats.step_seconds)} of training steps, "
-        f"over {stats.batches:,} batches.",
-        _MEASURED_ON_DEVICE if is_on_device(ledger) else "",
-        *([own.sentence] if lead is not own and own.blame.cause != "none" else []),
-        *(
-            earlier(whole, own.blame, facts)
-            if view.is_recent or own.blame.cause not in ("none", whole.lost.cause)
-            else ()
-        ),
-        *named[1:],
-        *(each.fact for each in noted if not each.explains),
-        *evidence.details(found, view, readings_of(basis), facts),
-        *(evidence.headroom(forecast) if is_calm else ()),
-        *of_loop,
-        *step_lines,
-        *loop.longest(facts),
-        *evidence.faults(stats),
-        *(each.sentence for each in poorly_mixed(ledger)),
-    ]
+    said = [lead.sentence, worsening(case.basis, view, found) if lead is own else ""]
+    said += (each.fact for each in remarks if each.role != "backs")
+    backing = [each.fact for each in remarks if each.role == "backs"]
     is_past = found.is_over and facts.is_running and found.cause in (*metrics.STORE_CAUSES, *ORDINARY)
-    advice = [each.change for each in noted if each.change and not is_past]
-    if changed and found.cause == "slow_stage" and not (is_past or is_explained):
-        advice.append(_FIND_THE_CHANGE)
-    advice += [
-        line
-        for each in causes
-        if not (each is found and (is_past or is_explained))
-        for line in advice_for(each, basis, ledger, facts, view.lost.share)
-    ]
-    advice += [each.advice for each in poorly_mixed(ledger)]
+    advice = [] if is_past else advice_in(remarks, case)
+    # The verdict is the largest item, whether the loader or the loop itself holds it.
+    of_loop = [*(each.sentence for each in troubles), *loop.lines(case.facts)]
+    waiting = max(view.lost.share, view.job.share if view.job else 0)
+    if found.cause in ORDINARY and found.share and troubles and troubles[0].share > waiting:
+        said, advice = [*of_loop, "Waiting for data costs less.", *said], [_LOOP_FIRST, *advice]
+    elif found.is_over or (found.cause in ORDINARY and (waiting < _MINOR_SHARE if found.share else troubles)):
+        said += of_loop
+    elif troubles or found.cause == "none":
+        backing += of_loop
+    is_alarmed = bool(alarms) and found.cause in ORDINARY
+    for at, (alarm, its) in enumerate(zip(alarms, of_alarms, strict=True)):
+        if is_alarmed and at == 0:
+            said, advice = [each.fact for each in its] + said, advice_in(its, alarm) + advice
+        else:
+            backing, advice = [each.fact for each in its] + backing, advice + advice_in(its, alarm)
+    advice += (each.advice for each in poorly_mixed(ledger))
     if facts.ending and facts.ending.outcome == "failed" and facts.ending.cause == "none":
         advice = []  # the error says what to mend, and speed can wait
     elif lead.rank is not None:
         advice.insert(0, f"diagnose() on rank {lead.rank}, or shardscope report, for its cause")
+
+    is_other_than_whole = view.is_recent or own.blame.cause not in ("none", whole.lost.cause)
+    evidence = [
+        f"{lasting(stats.wait_seconds)} of waiting and {lasting(stats.step_seconds)} of training steps, "
+        f"over {stats.batches:,} batches.",
+        _MEASURED_ON_DEVICE if is_on_device(ledger) else "",
+        own.sentence if lead is not own and own.blame.cause != "none" else "",
+        *(earlier(whole, own.blame, facts) if is_other_than_whole else ()),
+        *backing,
+        *loop.longest(facts),
+        _faults(stats),
+        *(each.sentence for each in poorly_mixed(ledger)),
+    ]
+    share = stats.wait_seconds and stats.wait_seconds / (stats.wait_seconds + stats.step_seconds)
+    may_scale = found.cause in ORDINARY and not any(each.rules_out_workers for each in remarks)
     return Diagnosis(
         bottleneck=found.stage,
-        verdict=printable(" ".join(filter(None, [evidence.ending(facts.ending), *sentences]))),
+        verdict=printable(" ".join(filter(None, [words.ending(facts.ending), *said]))),
         wait_seconds=stats.wait_seconds,
         step_seconds=stats.step_seconds,
         causes=by_label(ledger, metrics.WAIT_CAUSES, "stage"),
-        evidence=tuple(printable(line) for line in lines if line),
+        evidence=tuple(printable(line) for line in evidence if line),
         advice=tuple(map(printable, dict.fromkeys(advice))),
-        cause=causes[0].cause,
+        cause=alarms[0].cause if is_alarmed else found.cause,
         job_waiting_share=facts.job.share if facts.job else share if facts.world_size == 1 else None,
-        workers_needed=forecast.workers_needed
-        if found.cause in ORDINARY and not is_explained and (not delay or delay.may_scale)
-        else None,
+        workers_needed=case.forecast.workers_needed if may_scale else None,
         whole=whole.lost,
         recent=breakdown_of(facts.present.ledger) if facts.present else None,
         leading=view.lost,
         spells=facts.present.spells if facts.present else (),
     )
+
+
+def _case(found: Blame, view: View, whole: Ledger, facts: Facts) -> Case:
+    """A change that came within the last minute is judged by the time since, which the rest would dilute."""
+    present = facts.present
+    onset = present and present.onset
+    basis = onset if onset and found.cause == breakdown_of(onset).cause else view.ledger
+    if present and (basis is not whole or (present.slowdown and found.cause == "none")):
+        kept = [each for each in facts.findings if each.kind not in _OF_THE_PRESENT]
+        facts = replace(facts, findings=kept + [e for e in present.findings if e.kind in _OF_THE_PRESENT])
+    return Case(found, view, basis, whole, facts)
+
+
+def _untimed(ledger: Ledger) -> Diagnosis:
+    spent = by_label(ledger, metrics.STAGE_SECONDS, "stage").items()
+    stages = words.listed((words.STAGE_NAMES.get(stage, stage), seconds) for stage, seconds in spent)
+    return Diagnosis(
+        "none",
+        "No verdict: no batch has been timed.",
+        evidence=(f"The loading processes spent their time on {stages}.",) * bool(stages),
+        advice=("shardscope.DataLoader, or shardscope.watch(loader) around any other loader",),
+    )
+
+
+def _faults(stats: Stats) -> str:
+    counts = {
+        "retries": stats.retries,
+        "watchdog reconnects": stats.watchdog_reconnects,
+        "failed key refreshes": stats.credential_refresh_failures,
+        "skipped samples": stats.samples_skipped,
+        "worker restarts": stats.worker_restarts,
+    }
+    return words.sentence(f"{name}: {count:,}" for name, count in counts.items() if count).capitalize()
 
 
 def _alarms(ledger: Ledger, facts: Facts) -> list[str]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 
-from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.findings import Ending, Finding
 
 STAGE_NAMES = {
     "storage": "storage",
@@ -60,6 +60,10 @@ def listed(times: Iterable[tuple[str, float]]) -> str:
     return ", ".join(f"{name} ({lasting(seconds)})" for name, seconds in shown)
 
 
+def sentence(items: Iterable[str]) -> str:
+    return f"{joined}." if (joined := ", ".join(items)) else ""
+
+
 def counted(number: float, noun: str) -> str:
     return f"{round(number, 1):g} {noun}{'s' * (round(number, 1) != 1)}"
 
@@ -81,3 +85,12 @@ def who(finding: Finding) -> str:
 
 def sample(finding: Finding) -> str:
     return f"sample {finding.sample} of {finding.url}"
+
+
+def ending(how: Ending | None) -> str:
+    """Nothing for a job that has not been seen to end badly."""
+    if how and how.outcome == "failed":
+        return f"The job failed with {how.error.rstrip('.')}."
+    if how and how.outcome == "killed":
+        return "The job was killed, or froze."
+    return f"The job was ended by {how.signal}." if how and how.outcome == "signal" else ""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry import periods
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
-from shardscope_telemetry.explain import evidence
+from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.recorded import BAD_ENDS, judge_record, loss_of, rank_to_judge
 from shardscope_telemetry.explain.verdict import Diagnosis
@@ -183,7 +183,7 @@ def _diagnosis(
 ) -> Diagnosis:
     found = judge_record(subject, job)
     found = dataclasses.replace(
-        found, verdict=found.verdict.removeprefix(evidence.ending(subject.ending)).strip()
+        found, verdict=found.verdict.removeprefix(words.ending(subject.ending)).strip()
     )
     timed, has_failed = found.wait_seconds + found.step_seconds, subject.ending.outcome == "failed"
     blocked = next((each for each in broken if not each.failed and subject.rank in each.ranks), None)

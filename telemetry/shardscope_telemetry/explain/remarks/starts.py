@@ -1,0 +1,77 @@
+"""Waiting that comes at the start of a pass, before anything has been read ahead."""
+
+from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.explain.remarks import code
+from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains
+from shardscope_telemetry.vitals import sized
+
+_LEAST_PASSES, _MANY_PAGES = 3, 20
+_FEW_BATCHES, _MANY_BATCHES = 2, 50
+_CURES = {
+    "open": "shardscope index, so that a manifest stands in for the listing, if there is none",
+    "seek": "resuming with state_dict() and load_state_dict(), which need not read what came before",
+    "sampler": "a cheaper sampler: draw all of an epoch's indices at once, with NumPy or torch",
+    "decoder_start": "a TRITON_CACHE_DIR that outlasts the job, so that the resizing kernel is compiled once",
+}
+
+
+def start(case: Case) -> Remarks:
+    setup, activity = case.setup, case.activity
+    if activity in _CURES:
+        yield advise(_CURES[activity], case.if_costing(0, activity) if activity == "sampler" else None)
+        if activity == "open" and case.basis.total(metrics.ATTEMPTS, operation="list") >= _MANY_PAGES:
+            yield advise(
+                "a narrower prefix or explicit names: all that lies under a pattern's folder is listed"
+            )
+        return
+    change = "persistent_workers=True, so that only the first epoch waits for workers to start"
+    if not case.is_ours:
+        yield advise(change)
+    elif setup.workers and not setup.persistent and setup.passes > 1:
+        yield advise(change, case.if_costing(1 / setup.passes, "startup"))
+    change = "fewer imports at the top of the script, and a cheaper worker_init_fn"
+    yield advise(change, case.if_costing(0, "startup"))
+
+
+def first_batches(case: Case) -> Remarks:
+    facts, waited = case.facts, case.whole.total(metrics.TRAINER_WAIT)
+    first, batches = sum(each.value for each in facts.all("first_batch")), case.whole.total(metrics.BATCHES)
+    passes = case.setup.passes - facts.earlier_passes.get(facts.loader(case.whole), 0)
+    if not 0 < 0.6 * waited < first:
+        return
+    if passes >= _LEAST_PASSES:
+        yield _of_many(case, min(first / waited, 1), passes, batches / passes)
+    elif case.cause in ("bandwidth", "slow_stage") and batches >= _MANY_BATCHES:
+        yield _of_one(case)
+
+
+def _of_many(case: Case, share: float, passes: int, batches: float) -> Remark:
+    fact = (
+        f"{share:.0%} of the waiting was for the first batch of a pass. "
+        f"There were {passes:,} passes, with a mean of {batches:,.1f} batches."
+    )
+    if batches <= _FEW_BATCHES:
+        return explains(fact, "one iterator for the whole loop: each iter(loader) starts reading anew")
+    if case.cause in ("connecting", "startup") or code.first_calls(case):  # which have better cures
+        return Remark(fact)
+    change = "one long pass, as over dataset.repeat(), since nothing is read ahead between passes"
+    if window := case.setup.window_bytes:
+        fact += f" Each first fills a shuffle window of up to {sized(window)}."
+        change += "; or a lower shuffle_bytes="
+    # A quicker store would help as well, but the work of one batch is not worth making cheaper.
+    return Remark(fact, change, "names") if case.cause in metrics.STORE_CAUSES else explains(fact, change)
+
+
+def _of_one(case: Case) -> Remark:
+    if steps := case.setup.steps_before:
+        return explains(
+            f"That was for the first batch of a resume at step {steps:,}, which reads again the open shuffle "
+            "window, a compressed shard from its start, and the span of pack or flat_map.",
+            "for quicker resumes: plain or smaller shards, or a lower shuffle_bytes= or block_bytes=",
+        )
+    if (window := case.setup.window_bytes) and case.cause == "bandwidth":
+        return explains(
+            f"That was for the first batch, which waits for a shuffle window of up to {sized(window)}.",
+            "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
+        )
+    return Remark("Most of the waiting was for the first batch.")
