@@ -50,10 +50,12 @@ Topic = Literal[
     "credentials",
     "code",
     "parsing",
+    "pieces",
     "cores",
     "start",
     "loop",
 ]
+GARBAGE, NO_CORE = "Python's garbage collection", "waiting for a core"  # in the place of a step's line
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
 _OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
 ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
@@ -165,7 +167,7 @@ class Ending(NamedTuple):
     url: str = ""
     signal: str = ""
     status: int | None = None  # that the process exited with, if it is known
-    line: str = ""  # of the user's code, where the error was raised
+    line: str = ""  # of the user's code, where the error was raised or the signal came
 
 
 # By their text, since torch raises RuntimeError for everything, and we do not import the loader's errors.

@@ -52,6 +52,14 @@ def queued_seconds(process: int | str) -> float:
     return _scheduled(f"/proc/{process}/schedstat", 1)
 
 
+def kernel_use(thread: int) -> tuple[float, float, int]:
+    """Of a thread of this process: its CPU seconds outside the kernel and inside it, and its page faults."""
+    with contextlib.suppress(OSError, ValueError, IndexError), open(f"{_TASKS}/{thread}/stat", "rb") as file:
+        fields, ticks = file.read().rpartition(b")")[2].split(), os.sysconf("SC_CLK_TCK")
+        return int(fields[11]) / ticks, int(fields[12]) / ticks, int(fields[7])
+    return 0.0, 0.0, 0
+
+
 def is_paused(pid: int) -> bool:
     with contextlib.suppress(psutil.Error, OSError):
         return _process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -158,7 +158,8 @@ def _slowdown(marks: Sequence[_Mark]) -> tuple[_Mark | None, Slowdown | None]:
     ]
     for at, (mark, seconds, count) in enumerate(totals[:-_SLOW_PERIODS]):
         before, more = seconds / count, totals[-1][2] - count
-        if min(count, more) >= _LEAST_STEPS and min(steps[at:]) > max(_SLOWER * before, _LEAST_STEP_SECONDS):
+        # A loop that did next to no work was skipping batches, or warming up.
+        if min(count, more) >= _LEAST_STEPS and min(steps[at:]) > _SLOWER * before > _LEAST_STEP_SECONDS:
             return mark, Slowdown(mark.time, before, (totals[-1][1] - seconds) / more)
     return None, None
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from shardscope_telemetry import periods
+from shardscope_telemetry import periods, stacks
 from shardscope_telemetry.catalogue import EPOCH, METRICS
 from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
@@ -347,7 +347,8 @@ def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
     for path in [folder / name for name in SIGNALS] if folder else ():
         with contextlib.suppress(OSError):
             if (status := path.stat()).st_size:
-                return Ending("signal", status.st_mtime, signal=path.name)
+                line = stacks.users_line(stacks.frames_in_dump(path.read_text(errors="replace")))
+                return Ending("signal", status.st_mtime, signal=path.name, line=line)
     return Ending("unknown", float(totals["updated"]))
 
 

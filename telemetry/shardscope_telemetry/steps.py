@@ -200,6 +200,8 @@ def _straggler(members: Mapping[int, Member]) -> Straggler | None:
         return None
     (own, lines, rank), *others = loops
     more = statistics.median(each[0] for each in others) - own
+    if own > more / 2:
+        return None  # it often waits for the others too
     shared = min(len(each.loaders) for each in members.values())
     extra = sum(each.done for each in members[rank].loaders[shared:])
     return Straggler(rank, members[rank].host, more, lines, extra) if more >= _STRAGGLING_SHARE else None

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from shardscope_telemetry import catalogue
-from shardscope_telemetry.findings import Ending
+from shardscope_telemetry.findings import COLLECTIVE, Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.record import RankRecord, Sighting
 from shardscope_telemetry.report.account import account_of
@@ -43,6 +43,19 @@ def rank(number, ending=FINISHED, losses=(), **more):
 def test_the_rank_that_brought_the_job_down_is_named_and_not_one_that_noticed(first, second, named):
     account = account_of([rank(0, first), rank(1, second)])
     assert (account.subject.rank, account.outcome) == named
+
+
+def test_a_timeout_in_a_collective_is_put_on_the_rank_that_never_came_to_it():
+    waiting = [Finding("step_line", "train", 600, 100, line="a.py:9 in main", detail=COLLECTIVE)]
+    stopped = Ending("signal", 101, signal="SIGTERM", line="a.py:5 in save")
+    timeout = Ending("failed", 100, "RuntimeError: [gloo/unbound_buffer.cc:78] Timed out waiting 600000ms")
+    account = account_of(
+        [rank(0, timeout, findings=waiting), rank(1, stopped, findings=waiting), rank(2, stopped)]
+    )
+    assert account.headline.endswith(
+        "rank 0 timed out in a collective that rank 2 on node-2 did not come to."
+    )
+    assert account.particulars["Line"] == "a.py:5 in save"
 
 
 def test_a_kill_has_its_own_time_only_if_the_launcher_saw_it():

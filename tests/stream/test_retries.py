@@ -152,6 +152,22 @@ def test_an_unknown_certificate_is_not_trusted(tls_store, monkeypatch):
         shardscope.open(URL, retry=Retry(attempts=1))
 
 
+def test_a_shard_that_is_deleted_after_the_listing_is_no_mistyped_name(store):
+    store.put("s3://bucket/train/a.jsonl", b"1\n")
+    dataset = shardscope.StreamingDataset("s3://bucket/train/")
+    store.delete("s3://bucket/train/a.jsonl")
+    with pytest.raises(shardscope.NotFoundError, match="was there when it was listed"):
+        list(dataset)
+
+
+@pytest.mark.parametrize(("query", "advice"), [("", "headers="), ("?Signature=abc", "sign it again")])
+def test_advice_on_a_refusal_goes_by_whether_the_url_is_signed(store, query, advice):
+    store.put(URL, DATA)
+    store.script(URL, 403)
+    with pytest.raises(shardscope.CredentialsError, match=advice):
+        shardscope.open(URL.replace("s3:/", store.endpoint) + query).read()
+
+
 def test_a_silent_socket_times_out_without_the_watchdog(store):
     store.put(URL, DATA)
     store.script(URL, "stall", after=1000)

@@ -6,6 +6,7 @@ import gc
 import gzip
 import http.server
 import io
+import mmap
 import os
 import re
 import signal
@@ -102,6 +103,33 @@ def test_a_tracer_is_named_and_more_workers_are_not_advised(tmp_path, name):
     assert "tracemalloc is on" in found.verdict and found.advice == ("a run with that turned off",)
 
 
+def test_code_whose_time_goes_to_page_faults_is_told_so(tmp_path, name):
+    def touch(sample):
+        until = time.thread_time() + 0.1
+        while time.thread_time() < until:
+            with mmap.mmap(-1, 1 << 20) as fresh:
+                fresh[::4096] = bytes(256)
+
+    dataset = StreamingDataset(write_numbers(tmp_path, [24]), name=name).map(touch)
+    assert "for page faults" in str(verdict_on(dataset, name))
+
+
+def test_steps_that_wait_for_a_core_are_told_so(tmp_path, name):
+    loader = DataLoader(StreamingDataset(write_numbers(tmp_path, [24]), name=name), 1)
+    began, cores = shardscope.diagnose(name), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as neighbour:
+        try:
+            for _ in loader:
+                until = time.monotonic() + 0.12
+                while time.monotonic() < until:
+                    pass
+        finally:
+            neighbour.kill()
+            os.sched_setaffinity(0, cores)
+    assert "of its steps waiting for a core" in shardscope.diagnose(name, since=began).verdict
+
+
 def test_a_loop_that_starts_a_pass_for_each_batch_is_told_so(store, name):
     put_shards(store, 2)
     loader = DataLoader(StreamingDataset(PREFIX, name=name), 2, collate_fn=len)
@@ -152,7 +180,7 @@ def test_a_rank_that_validates_alone_is_named_for_it(tmp_path):
         for _ in DataLoader(StreamingDataset(files), 8, collate_fn=len):
             if dist.get_rank() == 0:
                 for _ in DataLoader(StreamingDataset(files, name="val", world_size=1), 8, collate_fn=len):
-                    time.sleep(0.08)
+                    time.sleep(0.11)
             dist.all_reduce(torch.zeros(1))
         shardscope.diagnose()
         dist.barrier()

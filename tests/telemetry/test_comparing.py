@@ -10,7 +10,7 @@ from shardscope_telemetry.scrape import Status, status_in
 from shardscope_telemetry.steps import JobLoss, Steps, Straggler, job_loss
 from shardscope_telemetry.totals import member_of, with_traits
 from shardscope_telemetry.wire import quick_json
-from tests.telemetry.test_verdicts import AUGMENT, HOUR, LATENCY, WEEK, Job, lines_seen
+from tests.telemetry.test_verdicts import AUGMENT, HOUR, LATENCY, STARTUP, WEEK, Job, lines_seen
 
 
 def requests(job, count, latency):
@@ -105,7 +105,7 @@ def test_every_rank_is_told_how_the_slowest_differs():
 
 
 @pytest.mark.parametrize(
-    ("waits", "named"), [((60, 2, 58), ["other_rank", "trainer", "other_rank"]), ((60, 55, 58), ["none"] * 3)]
+    ("waits", "named"), [((60, 2, 58), ["other_rank", "trainer", "other_rank"]), ((60, 25, 58), ["none"] * 3)]
 )
 def test_a_rank_that_the_others_await_in_collectives_is_named_with_its_line(waits, named):
     findings = [
@@ -154,6 +154,18 @@ def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
     job = Job(window_bytes=800_000_000).run(30, 1, LATENCY, step=30).run(60)
     found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])
     assert "shuffle window of up to 800 MB" in found.verdict and "shuffle_bytes" in found.advice[0]
+
+
+def test_a_slow_first_batch_is_no_reason_for_more_workers():
+    job = Job().run(30, 1, AUGMENT, step=30).run(60)
+    found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])
+    assert "comes once a pass" in found.verdict and len(found.advice) == 1 and found.workers_needed is None
+
+
+@pytest.mark.parametrize("workers", [4, 32])
+def test_a_slow_start_is_put_on_the_number_of_workers_only_if_they_far_outnumber_the_cores(workers):
+    job = Job(workers=workers).run(30, 1, STARTUP, step=30).run(60).add(catalogue.CORES, 2)
+    assert job.verdict(False).advice[0].startswith("num_workers=2") == (workers == 32)
 
 
 def test_a_slow_first_batch_after_a_resume_is_put_down_to_that():

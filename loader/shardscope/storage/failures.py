@@ -103,12 +103,15 @@ def from_status(
         refused.expired = code in _EXPIRED
         return refused
     if status in (401, 403):
-        advice = (
-            "Check the keys' permissions and the name: without list permission a missing key looks the same. "
-            "A public bucket may need anonymous=True, and some need requester_pays=True."
-            if url.startswith("s3://")
-            else "Check that a signed URL has not expired, or send a token with headers=."
-        )
+        if url.startswith("s3://"):
+            advice = (
+                "Check the keys' permissions and the name: without list permission a missing key looks the "
+                "same. A public bucket may need anonymous=True, and some need requester_pays=True."
+            )
+        elif "?" in url:
+            advice = "A signed URL is refused once it expires: sign it again, for longer than the job lasts."
+        else:
+            advice = "It may need a token, or a newer one: send that with headers=."
         return DeniedError(f"Access to {shown} was denied ({said}). {advice}")
     return ConfigurationError(f"The store refused the request for {shown} ({said}).")
 
@@ -117,6 +120,13 @@ def changed(url: str) -> ObjectChangedError:
     return ObjectChangedError(
         f"{public_url(url)} was replaced after it was listed or opened. "
         "Leave objects as they are while a job reads them, and start again."
+    )
+
+
+def gone(url: str) -> NotFoundError:
+    return NotFoundError(
+        f"{public_url(url)} was there when it was listed or indexed, and does not exist now. Restore it, and "
+        "look for what deletes or moves objects, such as a lifecycle rule or a clean-up job."
     )
 
 

@@ -1,7 +1,9 @@
 """A range of one version of one object, read across as many connections as it takes."""
 
 import time
+from typing import NoReturn
 
+from shardscope.errors import NotFoundError
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, Body, ObjectInfo, Readable, Response, TransientError
 from shardscope.stream import encodings, tuning
@@ -71,6 +73,10 @@ class Transfer(Operation):
                 self.pace.seen, attempt.sent_at, self._latency, attempt.received, body
             )
         self.finish("ok" if is_complete else "cancelled")
+
+    def _fail(self, error: Exception) -> NoReturn:
+        was_there = type(error) is NotFoundError and self.info.size is not None
+        super()._fail(failures.gone(self.url) if was_there else error)
 
     def _learn(self, info: ObjectInfo) -> None:
         asked, size = self._asked_end, info.size

@@ -6,35 +6,44 @@ import time
 from collections.abc import Collection
 
 from shardscope_telemetry import identity, machine, stacks
-from shardscope_telemetry.findings import COLLECTIVE, LEAST_LONG_STEP, Finding, Findings, Kind
+from shardscope_telemetry.findings import (
+    COLLECTIVE,
+    GARBAGE,
+    LEAST_LONG_STEP,
+    NO_CORE,
+    Finding,
+    Findings,
+    Kind,
+)
 from shardscope_telemetry.garbage import collections
 from shardscope_telemetry.redact import redact
 from shardscope_telemetry.wire.status import Producer, live
 
-_GARBAGE = "Python's garbage collection"
 _THREADS_SECONDS, _BUSY_CORES = 3.0, 0.4
 
 
 class Loops:
     def __init__(self, kept: Findings) -> None:
         self._kept = kept
-        self._looked_at, self._collected = time.perf_counter(), collections.get().seconds()
+        self._looked_at, self._apart = time.perf_counter(), _apart()
         self._threads, self._threads_at = dict[int, float](), self._looked_at
         self._since_pass = Findings()  # which count only if another pass follows
         self._still = "", 0.0  # the line that it has stayed at since its last pass, and for how long
 
     def look(self, producers: Collection[Producer]) -> None:
-        now, collected = time.perf_counter(), collections.get().seconds()
+        now, before, self._apart = time.perf_counter(), self._apart, _apart()
+        apart = {name: seconds - before[name] for name, seconds in self._apart.items()}
         # Code that holds the GIL delays this look, and is still at the same line when it lets go.
-        seconds, garbage = now - self._looked_at, collected - self._collected
-        self._looked_at, self._collected = now, collected
+        seconds, self._looked_at = now - self._looked_at, now
         trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
         for thread, trainer in trainers.items():
-            self._kept.add(seen := _line(thread, "step_line", trainer.dataset, max(seconds - garbage, 0.0)))
+            self._kept.add(
+                seen := _line(thread, "step_line", trainer.dataset, max(seconds - sum(apart.values()), 0.0))
+            )
             if lasted := trainer.long_step():
                 self._kept.add(seen._replace(kind="long_step", value=lasted))
-            if garbage:
-                self._kept.add(Finding("step_line", trainer.dataset, garbage, time.time(), line=_GARBAGE))
+            for name in (name for name in apart if apart[name] > 0):
+                self._kept.add(Finding("step_line", trainer.dataset, apart[name], time.time(), line=name))
         if (loop := live.get().loop) is None:
             return
         thread, dataset = loop
@@ -68,6 +77,11 @@ class Loops:
                 self._kept.add(
                     _line(each.ident or 0, "rival", dataset, cores)._replace(detail=redact(each.name))
                 )
+
+
+def _apart() -> dict[str, float]:
+    """The seconds so far that are the fault of no line."""
+    return {GARBAGE: collections.get().seconds(), NO_CORE: machine.queued_seconds("self")}
 
 
 def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:

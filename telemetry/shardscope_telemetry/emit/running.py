@@ -1,5 +1,6 @@
 """Whether the user's code ran while it took time, by its thread's CPU time and its process's."""
 
+import os
 import sys
 import threading
 import tracemalloc
@@ -12,6 +13,7 @@ from shardscope_telemetry.emit import events
 Code = tuple[str, str, str]  # dataset, stage, the stage's name
 
 _NOTHING = 0.0, 0.0, 0.0
+_KERNEL_SECONDS, _KERNEL_SHARE, _MANY_FAULTS = 1.5, 0.3, 50_000  # the last for each second in the kernel
 _ONE_THREAD = "one thread in each worker: torch.set_num_threads(1), cv2.setNumThreads(0) or OMP_NUM_THREADS=1"
 
 
@@ -33,6 +35,7 @@ class CodeClock:
         self._told: dict[Code, tuple[float, float, float]] = {}
         self._queued = 0.0
         self._threads: dict[int, float] = {}  # each one's CPU time, as last read
+        self._kernel, self._ran = machine.kernel_use(self._thread), 0.0  # and the code's CPU time since
 
     def switch(self, code: Code | None) -> None:
         if not (code or self._stay):
@@ -62,6 +65,7 @@ class CodeClock:
         }
         if not new:
             return
+        self._watch_the_kernel(next(iter(new))[0], sum(own for _, own, _ in new.values()))
         before, self._queued = self._queued, machine.queued_seconds(f"self/task/{self._thread}")
         off = sum(max(seconds - own, 0) for seconds, own, _ in new.values())
         # Waiting for a core is not being blocked.
@@ -78,6 +82,25 @@ class CodeClock:
             states = {"gil": part * gil, "blocked": part * max(held - others, 0)}
             for state, spent in (*states.items(), ("running", seconds - sum(states.values()))):
                 yield code, state, max(spent, 0.0)
+
+    def _watch_the_kernel(self, dataset: str, ran: float) -> None:
+        """The kernel tells only of the whole thread, so the user's code must be most of that."""
+        self._ran += ran
+        if self._ran < _KERNEL_SECONDS:
+            return
+        before, self._kernel, ran, self._ran = self._kernel, machine.kernel_use(self._thread), self._ran, 0.0
+        own, kernel, faults = (now - then for now, then in zip(self._kernel, before, strict=True))
+        if (share := (kernel - max(own + kernel - ran, 0.0)) / ran) < _KERNEL_SHARE:
+            return
+        fact = f"The kernel takes {share:.0%} or more of this code's CPU time"
+        if faults < _MANY_FAULTS * kernel:
+            events.circumstance(dataset, "code", f"{fact}.", "fewer system calls, such as opening files")
+        elif names := ", ".join(sorted(name for name in os.environ if name.startswith("MALLOC_"))):
+            fact += f", for page faults on fresh memory. The allocator is tuned by {names}."
+            events.circumstance(dataset, "code", fact, "a run without those variables", explains=True)
+        else:
+            change = "fewer and smaller temporary arrays, or an allocator that keeps memory, such as jemalloc"
+            events.circumstance(dataset, "code", f"{fact}, for page faults on fresh memory.", change)
 
     def _others_ran(self) -> tuple[float, int]:
         """Since it last looked: the CPU time of the application's other Python threads, and how many native

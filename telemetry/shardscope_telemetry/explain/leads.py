@@ -48,7 +48,9 @@ def own_waiting(view: View, facts: Facts) -> Lead:
     rest = f" ({lost.share:.0%} waiting in all)" if lost.share - found.share >= 0.01 else ""
     sentence = f"{'Waited on' if found.is_over else start} {found.name} {found.share:.0%} {of_time}{rest}."
     spell = found.spell
-    if spell and (spell.until or spell.calm or view.is_recent or _has_set_in(found, view)):
+    if spell and (
+        spell.until or (spell.calm and facts.is_running) or view.is_recent or _has_set_in(found, view)
+    ):
         sentence += f" {_when(spell, facts)}"
     return Lead(found, sentence)
 
@@ -65,11 +67,12 @@ def _has_set_in(found: Blame, view: View) -> bool:
 
 
 def _when(spell: Spell, facts: Facts) -> str:
+    has_let_up = bool(spell.calm) and facts.is_running
     since = moment(spell.since, facts.time, facts.is_running and not spell.until)
     if spell.until:
         until = moment(spell.until, facts.time, facts.is_running)
         return f"That is over: it cost {lasting(spell.lost)}, from {since} until {until}."
-    lull = f" It has let up in the last {lasting(spell.calm)}, and may be over." if spell.calm else ""
+    lull = f" It has let up in the last {lasting(spell.calm)}, and may be over." * has_let_up
     return f"It began at {since}, and has cost {lasting(spell.lost)} since.{lull}"
 
 

@@ -6,16 +6,22 @@ from typing import NamedTuple
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.facts import Facts
-from shardscope_telemetry.explain.tails import tail_of
-from shardscope_telemetry.findings import COLLECTIVE, KEPT, shares
+from shardscope_telemetry.explain.tails import bound_of, tail_of
+from shardscope_telemetry.findings import COLLECTIVE, GARBAGE, KEPT, NO_CORE, shares
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.present import RECENT_SECONDS
 from shardscope_telemetry.vitals import brief
 
 _LONG_STEP_SECONDS = 0.25
 _LEAST_SAMPLED_SECONDS = 2.0
-_PAUSES_SHARE, _COLLECTIVES_SHARE = 0.1, 0.25
-_OUR_CALL = ", calling shardscope's "
+_PAUSES_SHARE, _NEEDLESS_SHARE = 0.1, 0.15
+_UNEVEN_TIMES = 4
+# What a loop need not spend its steps on, by a part of its line.
+_NEEDLESS = {
+    ", calling shardscope's ": "on its own calls to shardscope, such as reads",
+    GARBAGE: "in Python's garbage collection, which gc.freeze() before the loop makes cheaper",
+    NO_CORE: "waiting for a core, which the workers, its own threads or other programs take",
+}
 
 
 class Trouble(NamedTuple):
@@ -58,18 +64,24 @@ def _in_steps(ledger: Ledger, facts: Facts) -> Iterator[tuple[float, str]]:
     steps = facts.all("step_line")[:KEPT]
     if (seen := sum(each.value for each in steps)) < _LEAST_SAMPLED_SECONDS:
         return
-    if (share := sum(each.value for each in steps if _OUR_CALL in each.line) / seen) >= _PAUSES_SHARE:
-        yield (
-            share,
-            f"The loop spends {share:.0%} of its steps on its own calls to shardscope, such as reads.",
-        )
+    for sign, what in _NEEDLESS.items():
+        if (share := sum(each.value for each in steps if sign in each.line) / seen) >= _NEEDLESS_SHARE:
+            yield share, f"The loop spends {share:.0%} of its steps {what}."
     if (job := facts.job) and job.ranks > 1 and not (job.straggler or job.deadlock):
         held = sum(each.value for each in steps if each.detail == COLLECTIVE and "backward" not in each.line)
         # The ranks also wait there for whichever has its batch last.
         held -= max(job.lost - ledger.total(metrics.TRAINER_WAIT), 0.0)
-        if (share := held / seen) >= _COLLECTIVES_SHARE:
+        if (share := held / seen) >= _NEEDLESS_SHARE:
             text = f"Collectives take {share:.0%} of the steps, and no one rank holds them up"
-            yield share, f"{text}: they are many or large, or the ranks take turns at being slow."
+            yield share, f"{text}. {_spread(ledger) or 'They are too many or too large for the link.'}"
+
+
+def _spread(ledger: Ledger) -> str:
+    short, long = (bound_of(ledger, metrics.TRAINER_STEP, share) for share in (0.1, 0.9))
+    return (long >= _UNEVEN_TIMES * short) * (
+        f"Steps range from under {brief(short)} to about {brief(long)}, so the ranks wait for each other in "
+        "turn. If batches differ in size, as with padding, bucket or pack evens them out."
+    )
 
 
 def lines(facts: Facts) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import Diagnosis, judge
+from shardscope_telemetry.findings import COLLECTIVE
 from shardscope_telemetry.record import RankRecord, Sighting
 from shardscope_telemetry.steps import JobLoss, job_loss
 from shardscope_telemetry.totals import member_of, with_traits
@@ -13,6 +14,7 @@ from shardscope_telemetry.totals import member_of, with_traits
 BAD_ENDS = ("failed", "signal", "killed")
 # When one rank dies, the others fail in their collectives, with errors that name no cause.
 _LOST_A_PEER = re.compile(r"^Dist(Backend|Network|Store)Error|^RuntimeError.*(gloo|NCCL|by peer)", re.S)
+_TIMED_OUT = re.compile(r"timed? ?out", re.I)
 _STOPPING_SECONDS = 15.0  # from the last sight of a worker to the close of the record
 
 
@@ -49,6 +51,8 @@ def rank_to_judge(records: Sequence[RankRecord], job: JobLoss | None) -> RankRec
     failed = [each for each in ended if each.ending.outcome == "failed"]
     if own := [each for each in failed if not _LOST_A_PEER.search(each.ending.error)]:
         return min(own, key=lambda each: (not each.ending.dataset, each.ending.time))
+    if gave_up(records) and (others := [each for each in ended if each not in failed]):
+        return min(others, key=_in_collectives)
     # Ranks that all end alike were stopped from outside, and which of them was first says nothing.
     if ended and (failed or len(ended) < len(records) or len({each.ending.outcome for each in ended}) > 1):
         return min(ended, key=lambda each: each.ending.time)
@@ -57,6 +61,19 @@ def rank_to_judge(records: Sequence[RankRecord], job: JobLoss | None) -> RankRec
     by_rank = {each.rank: each for each in ended or records}
     laggards = [by_rank[each.rank] for each in (job.laggards if job else ()) if each.rank in by_rank]
     return laggards[0] if laggards else max(by_rank.values(), key=_waited)
+
+
+def gave_up(records: Sequence[RankRecord]) -> RankRecord | None:
+    """The rank that ended the job by timing out in a collective, to which another never came."""
+    ended = (each for each in records if each.ending.outcome in BAD_ENDS)
+    first = min(ended, key=lambda each: each.ending.time, default=None)
+    return first if first and all(e.search(first.ending.error) for e in (_LOST_A_PEER, _TIMED_OUT)) else None
+
+
+def _in_collectives(record: RankRecord) -> float:
+    """Of late."""
+    findings = record.present.findings if record.present else record.findings
+    return sum(each.value for each in findings if each.detail == COLLECTIVE)
 
 
 def unfinished_at_end(record: RankRecord) -> list[Sighting]:

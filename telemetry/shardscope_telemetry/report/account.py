@@ -10,7 +10,7 @@ from shardscope_telemetry import periods
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY
-from shardscope_telemetry.explain.recorded import BAD_ENDS, judge_record, loss_of, rank_to_judge
+from shardscope_telemetry.explain.recorded import BAD_ENDS, gave_up, judge_record, loss_of, rank_to_judge
 from shardscope_telemetry.explain.verdict import Diagnosis
 from shardscope_telemetry.present import RECENT_SECONDS
 from shardscope_telemetry.record import RankRecord
@@ -147,6 +147,11 @@ def _headline(outcome: str, subject: RankRecord, records: Sequence[RankRecord]) 
     length = duration(max(end - min(each.started for each in records), 0))
     if outcome == "running":
         return f"The job is running, {length} in."
+    if (waiter := gave_up(records)) and subject.ending.outcome != "failed":
+        return (
+            f"The job hung, and ended at {moment(end)}, after {length}: rank {waiter.rank} timed out in a "
+            f"collective that rank {subject.rank} on {subject.host} did not come to."
+        )
     signal = subject.ending.signal
     if outcome == "killed" and not signal:
         return (

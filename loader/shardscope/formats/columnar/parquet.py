@@ -32,6 +32,7 @@ _OLD_WRITER = re.compile(r"parquet-mr(?! version \d)|parquet-mr version (0\.|1\.
 _OLD_VERSION = "parquet-mr before 1.2.9"
 _UNDERSTATED_BYTES = 100
 _MANY_GROUPS, _TINY_GROUP_BYTES = 32, 32 << 10
+_HUGE_GROUP_BYTES = 128 << 20
 
 
 Footer = dict[str, Any]  # what is noted of one
@@ -137,6 +138,9 @@ class Parquet(ColumnarFormat):
                     f"Its Parquet files have tiny row groups, of {metadata.num_rows / len(groups):,.0f} rows."
                 )
                 events.circumstance("", "parsing", fact, "larger row groups: shardscope rewrite makes them")
+            elif (mean := file.size / max(len(groups), 1)) > _HUGE_GROUP_BYTES:
+                fact = f"Its Parquet files have row groups of {mean / 1e6:,.0f} MB, which cannot be divided."
+                events.circumstance("", "pieces", fact, "smaller row groups: shardscope rewrite makes them")
             paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
             schema = metadata.schema.to_arrow_schema().remove_metadata()
             leaves = range(len(paths)) if file.notes_are_kept else self._wanted(paths, schema)

@@ -34,6 +34,7 @@ _TOPICS = {
     "credentials": ("credentials",),
     "code": _CODE,
     "parsing": ("slow_stage", "startup"),
+    "pieces": ("bandwidth", "spill_disk"),
     "cores": ("cpu",),
     "start": ("startup", "credentials"),
 }

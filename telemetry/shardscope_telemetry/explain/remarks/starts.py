@@ -1,12 +1,15 @@
 """Waiting that comes at the start of a pass, before anything has been read ahead."""
 
+import math
+
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain.remarks import code
-from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains
+from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains, names
+from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.vitals import sized
 
 _LEAST_PASSES, _MANY_PAGES = 3, 20
-_FEW_BATCHES, _MANY_BATCHES = 2, 50
+_FEW_BATCHES, _MANY_BATCHES = 2, 8
 _CURES = {
     "open": "shardscope index, so that a manifest stands in for the listing, if there is none",
     "seek": "resuming with state_dict() and load_state_dict(), which need not read what came before",
@@ -24,13 +27,18 @@ def start(case: Case) -> Remarks:
                 "a narrower prefix or explicit names: all that lies under a pattern's folder is listed"
             )
         return
+    enough = max(case.forecast.workers_needed or 0, math.ceil(min(case.forecast.cores, setup.workers)))
+    if setup.workers > 2 * enough:
+        fact = f"It starts {setup.workers} workers on {counted(case.forecast.cores, 'core')}."
+        yield Remark(fact, f"num_workers={enough}: the others only add to each start", "names")
     change = "persistent_workers=True, so that only the first epoch waits for workers to start"
     if not case.is_ours:
         yield advise(change)
     elif setup.workers and not setup.persistent and setup.passes > 1:
         yield advise(change, case.if_costing(1 / setup.passes, "startup"))
-    change = "fewer imports at the top of the script, and a cheaper worker_init_fn"
-    yield advise(change, case.if_costing(0, "startup"))
+    if setup.workers <= 2 * enough:
+        change = "fewer imports at the top of the script, and a cheaper worker_init_fn"
+        yield advise(change, case.if_costing(0, "startup"))
 
 
 def first_batches(case: Case) -> Remarks:
@@ -41,7 +49,7 @@ def first_batches(case: Case) -> Remarks:
         return
     if passes >= _LEAST_PASSES:
         yield _of_many(case, min(first / waited, 1), passes, batches / passes)
-    elif case.cause in ("bandwidth", "slow_stage") and batches >= _MANY_BATCHES:
+    elif case.cause in ("bandwidth", "slow_stage", "cpu") and batches >= _MANY_BATCHES:
         yield _of_one(case)
 
 
@@ -74,4 +82,11 @@ def _of_one(case: Case) -> Remark:
             f"That was for the first batch, which waits for a shuffle window of up to {sized(window)}.",
             "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
         )
-    return Remark("Most of the waiting was for the first batch.")
+    fact = "Most of the waiting was for the first batch, and so comes once a pass."
+    if case.cause == "bandwidth" or code.first_calls(case):
+        return names(fact)
+    return explains(
+        fact,
+        "if a quick start matters, less to do before the first batch: a smaller size= of map_batches, or a "
+        "lower shuffle_bytes=",
+    )

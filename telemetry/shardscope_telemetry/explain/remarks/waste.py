@@ -84,8 +84,10 @@ def ranks_that_read_alike(case: Case) -> Remarks:
 def shared_shards(case: Case) -> Remarks:
     if (readers := case.setup.readers_a_shard) >= 2 and case.activity in ("body", "decompress", "parse"):
         yield explains(
-            f"{readers:,.0f} workers share each shard, and each reads it from its start.",
-            "at least as many shards as the job has workers, by shardscope rewrite; for CSV, an index",
+            f"{readers:,.0f} workers share each shard, and each reads it from its start, since it is "
+            "compressed, CSV without an index, or Parquet in one row group.",
+            "at least as many shards as the job has workers, or smaller row groups, by shardscope rewrite; "
+            "for CSV, an index",
         )
 
 
