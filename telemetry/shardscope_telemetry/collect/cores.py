@@ -12,6 +12,7 @@ import psutil
 from shardscope_telemetry.findings import Finding, circumstance
 
 _MEASURE_SECONDS, _REST_SECONDS = 1.5, 30.0
+_MOST_OF_A_CORE = 0.0005  # since a large host has thousands of processes
 _LEAST_CORES, _MOST_NAMED = 0.1, 4
 
 _Used = dict[tuple[int, str], float]  # CPU seconds by pid and name
@@ -31,13 +32,14 @@ class Cores:
             with contextlib.suppress(AttributeError, OSError):  # macOS has no affinity, and workers end
                 yield from _handicaps(dataset, workers, cores)
         elif (seconds := now - self._before[0]) >= _MEASURE_SECONDS:
-            users, before = Counter[str](), self._before[1]
+            users, before, began = Counter[str](), self._before[1], time.thread_time()
             for (pid, name), used in _used().items():
                 own = "its workers" if pid in workers else "its main process" * (pid == os.getpid())
                 users[own or f"other programs named {name}"] += (
                     used - before.get((pid, name), used)
                 ) / seconds  # type: ignore[assignment]
-            self._before, self._rests_until = None, now + _REST_SECONDS
+            rest = max(_REST_SECONDS, 2 * (time.thread_time() - began) / _MOST_OF_A_CORE)
+            self._before, self._rests_until = None, now + rest
             busiest = (each for each in users.most_common(_MOST_NAMED) if each[1] >= _LEAST_CORES)
             if listed := ", ".join(f"{name} ({used:.1f})" for name, used in busiest):
                 yield circumstance(dataset, "cores", f"The busiest on this rank's host, in cores: {listed}.")

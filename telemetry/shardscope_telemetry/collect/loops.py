@@ -25,17 +25,18 @@ _THREADS_SECONDS, _BUSY_CORES = 3.0, 0.4
 class Loops:
     def __init__(self, kept: Findings) -> None:
         self._kept = kept
-        self._looked_at, self._apart = time.perf_counter(), _apart()
+        self._looked_at = time.perf_counter()
+        self._apart = self._looked_at, _apart()
         self._threads, self._threads_at = dict[int, float](), self._looked_at
         self._since_pass = Findings()  # which count only if another pass follows
         self._still = "", 0.0  # the line that it has stayed at since its last pass, and for how long
 
     def look(self, producers: Collection[Producer]) -> None:
-        now, before, self._apart = time.perf_counter(), self._apart, _apart()
-        apart = {name: seconds - before[name] for name, seconds in self._apart.items()}
+        now = time.perf_counter()
         # Code that holds the GIL delays this look, and is still at the same line when it lets go.
         seconds, self._looked_at = now - self._looked_at, now
         trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
+        apart = self._part_of(seconds, now) if trainers else {}
         for thread, trainer in trainers.items():
             self._kept.add(
                 seen := _line(thread, "step_line", trainer.dataset, max(seconds - sum(apart.values()), 0.0))
@@ -63,6 +64,13 @@ class Loops:
             if seen.detail == COLLECTIVE and self._still[1] >= LEAST_LONG_STEP:
                 self._kept.add(seen._replace(kind="long_step", value=self._still[1]))
 
+    def _part_of(self, seconds: float, now: float) -> dict[str, float]:
+        """What was no line's fault, at its rate since the last look that found a step."""
+        (then, before), self._apart = self._apart, (now, _apart())
+        return {
+            name: (total - before[name]) * seconds / (now - then) for name, total in self._apart[1].items()
+        }
+
     def _find_rivals(self, now: float, trainers: Collection[int | None], dataset: str) -> None:
         others = [
             each
@@ -80,7 +88,6 @@ class Loops:
 
 
 def _apart() -> dict[str, float]:
-    """The seconds so far that are the fault of no line."""
     return {GARBAGE: collections.get().seconds(), NO_CORE: machine.queued_seconds("self")}
 
 
