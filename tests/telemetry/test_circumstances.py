@@ -246,6 +246,16 @@ def test_ranges_that_were_made_tiny_are_named_and_packing_is_not_advised(store, 
     assert "Each request asks for only 4.1 kB" in found.verdict and "pack" not in str(found), str(found)
 
 
+def test_a_timeout_that_was_made_too_short_is_named_and_the_store_is_not_blamed(store, name):
+    put_shards(store, 6)
+    retry = shardscope.Retry(timeout_seconds=0.25, max_backoff_seconds=0.01)
+    dataset = StreamingDataset(PREFIX, name=name, retry=retry, read_ahead=ReadAhead(connections=1))
+    for url in store.urls():
+        store.script(url, "hang")
+    found = verdict_on(dataset, name)
+    assert found.advice[0].startswith("the default retry=") and "fails fewer" not in str(found), str(found)
+
+
 def test_a_long_pause_after_one_failure_is_no_outage(store, name):
     put_shards(store, 1)
     dataset = StreamingDataset(PREFIX, name=name, retry=shardscope.Retry(backoff_seconds=4))

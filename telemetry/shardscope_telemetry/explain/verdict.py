@@ -6,12 +6,12 @@ from typing import Any
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
-from shardscope_telemetry.explain import loop, words
+from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, leading
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.leads import earlier, is_on_device, opening, own_waiting, worsening
-from shardscope_telemetry.explain.remarks import advice_in, remarks_on
-from shardscope_telemetry.explain.remarks.case import Case
+from shardscope_telemetry.explain.remarks import loop, remarks_on
+from shardscope_telemetry.explain.remarks.case import Case, Remark, names
 from shardscope_telemetry.explain.words import lasting
 from shardscope_telemetry.ledger import Ledger, by_label
 from shardscope_telemetry.mixing import poorly_mixed
@@ -19,8 +19,6 @@ from shardscope_telemetry.present import RECENT_SECONDS, Spell
 from shardscope_telemetry.redact import printable
 from shardscope_telemetry.totals import Stats, stats_of
 
-_LOOP_FIRST = "first, the loop's own time, at the lines that are named: no setting of the loader shortens it"
-_MINOR_SHARE = 0.2  # of the time; with less waiting, what slows a job is as likely in its steps
 _DEATH_SECONDS = 300.0
 _OF_THE_PRESENT = ("hot_line", "first_call", "step_line", "busy")
 _MEASURED_ON_DEVICE = "Waiting is measured on the GPU: only the time that it stood idle for a batch counts."
@@ -86,39 +84,23 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         recent = [each for each in facts.findings if each.is_since(facts.time - RECENT_SECONDS)]
         facts = replace(facts, findings=recent)
     own = own_waiting(view, facts)
-    lead, troubles = opening(view, own, facts), loop.troubles(ledger, facts)
+    lead = opening(view, own, facts)
     found, case = lead.blame, _case(lead.blame, view, ledger, facts)
-    alarms = [
-        Case(Blame(each), whole, ledger, ledger, facts)
-        for each in _alarms(ledger, facts)
-        if each != found.cause
+    told = [
+        names(lead.sentence),
+        names(worsening(case.basis, view, found) * (lead is own)),
+        *remarks_on(case),
     ]
-    remarks = remarks_on(case)
-    of_alarms = [
-        [each for each in remarks_on(alarm) if each.role == "names" or not each.fact] for alarm in alarms
-    ]
-
-    said = [lead.sentence, worsening(case.basis, view, found) if lead is own else ""]
-    said += (each.fact for each in remarks if each.role != "backs")
-    backing = [each.fact for each in remarks if each.role == "backs"]
-    is_past = found.is_over and facts.is_running and found.cause in (*metrics.STORE_CAUSES, *ORDINARY)
-    advice = [] if is_past else advice_in(remarks, case)
-    # The verdict is the largest item, whether the loader or the loop itself holds it.
-    of_loop = [*(each.sentence for each in troubles), *loop.lines(case.facts)]
-    waiting = max(view.lost.share, view.job.share if view.job else 0)
-    if found.cause in ORDINARY and found.share and troubles and troubles[0].share > waiting:
-        said, advice = [*of_loop, "Waiting for data costs less.", *said], [_LOOP_FIRST, *advice]
-    elif found.is_over or (found.cause in ORDINARY and (waiting < _MINOR_SHARE if found.share else troubles)):
-        said += of_loop
-    elif troubles or found.cause == "none":
-        backing += of_loop
-    is_alarmed = bool(alarms) and found.cause in ORDINARY
-    for at, (alarm, its) in enumerate(zip(alarms, of_alarms, strict=True)):
-        if is_alarmed and at == 0:
-            said, advice = [each.fact for each in its] + said, advice_in(its, alarm) + advice
+    told, cause = loop.placed_among(told, case, loop.troubles(ledger, facts)), found.cause
+    for alarm in (each for each in _alarms(ledger, facts) if each != found.cause):
+        its = remarks_on(Case(Blame(alarm), whole, ledger, ledger, facts))
+        its = [each for each in its if each.role == "names" or not each.fact]
+        if cause in ORDINARY:
+            told, cause = its + told, alarm
         else:
-            backing, advice = [each.fact for each in its] + backing, advice + advice_in(its, alarm)
-    advice += (each.advice for each in poorly_mixed(ledger))
+            told += (each._replace(role="backs") for each in its)
+    told += (Remark(each.sentence, each.advice) for each in poorly_mixed(ledger))
+    advice = [each.change for each in told if each.change]
     if facts.ending and facts.ending.outcome == "failed" and facts.ending.cause == "none":
         advice = []  # the error says what to mend, and speed can wait
     elif lead.rank is not None:
@@ -131,22 +113,22 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         _MEASURED_ON_DEVICE if is_on_device(ledger) else "",
         own.sentence if lead is not own and own.blame.cause != "none" else "",
         *(earlier(whole, own.blame, facts) if is_other_than_whole else ()),
-        *backing,
+        *(each.fact for each in told if each.role == "backs"),
         *loop.longest(facts),
         _faults(stats),
-        *(each.sentence for each in poorly_mixed(ledger)),
     ]
     share = stats.wait_seconds and stats.wait_seconds / (stats.wait_seconds + stats.step_seconds)
-    may_scale = found.cause in ORDINARY and not any(each.rules_out_workers for each in remarks)
+    may_scale = found.cause in ORDINARY and not any(each.rules_out_workers for each in told)
+    said = [words.ending(facts.ending), *(each.fact for each in told if each.role != "backs")]
     return Diagnosis(
         bottleneck=found.stage,
-        verdict=printable(" ".join(filter(None, [words.ending(facts.ending), *said]))),
+        verdict=printable(" ".join(filter(None, said))),
         wait_seconds=stats.wait_seconds,
         step_seconds=stats.step_seconds,
         causes=by_label(ledger, metrics.WAIT_CAUSES, "stage"),
         evidence=tuple(printable(line) for line in evidence if line),
         advice=tuple(map(printable, dict.fromkeys(advice))),
-        cause=alarms[0].cause if is_alarmed else found.cause,
+        cause=cause,
         job_waiting_share=facts.job.share if facts.job else share if facts.world_size == 1 else None,
         workers_needed=case.forecast.workers_needed if may_scale else None,
         whole=whole.lost,

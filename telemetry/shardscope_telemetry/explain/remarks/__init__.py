@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 from shardscope_telemetry.breakdown import breakdown_of
 from shardscope_telemetry.catalogue import CAUSES, STORE_CAUSES
+from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.remarks import (
     batches,
     code,
@@ -101,23 +102,21 @@ def remarks_on(case: Case) -> list[Remark]:
     made = [each for check, causes in checks.items() if case.cause in causes for each in check(case)]
     if any(each.role == "explains" for each in made):
         made = [each for each in made if each.fact]
-    return sorted(made, key=lambda each: each.role != "explains")
+    is_past = case.found.is_over and case.facts.is_running and case.cause in (*STORE_CAUSES, *ORDINARY)
+    advised = (each._replace(change="" if is_past else _with_forecast(each, case)) for each in made)
+    return sorted(advised, key=lambda each: each.role != "explains")
 
 
-def advice_in(remarks: list[Remark], case: Case) -> list[str]:
+def _with_forecast(remark: Remark, case: Case) -> str:
     """Forecasts start from the case's basis, which may be worse than the share that the verdict states."""
-    now, lines = case.forecast.waiting(), []
-    for change, left in ((each.change, each.left) for each in remarks if each.change):
-        if left is None or not case.found.share:
-            lines.append(change)
-        elif left * (1 - now) > (1 - _LEAST_GAIN) * now * (1 - left):  # as seconds, for the same steps
-            continue
-        elif left >= 0.95:  # as in a loop that does no work, however quick the loader is
-            lines.append(change)
-        elif left < case.view.lost.share:
-            lines.append(f"{change} (should leave about {left:.0%} waiting)")
-        else:
-            lines.append(
-                f"{change} (should take about {100 * (now - left):.0f} points off the present {now:.0%})"
-            )
-    return lines
+    change, left = remark.change, remark.left
+    if left is None or not case.found.share:
+        return change
+    now = case.forecast.waiting()
+    if left * (1 - now) > (1 - _LEAST_GAIN) * now * (1 - left):  # as seconds, for the same steps
+        return ""
+    if left >= 0.95:  # as in a loop that does no work, however quick the loader is
+        return change
+    if left < case.view.lost.share:
+        return f"{change} (should leave about {left:.0%} waiting)"
+    return f"{change} (should take about {100 * (now - left):.0f} points off the present {now:.0%})"

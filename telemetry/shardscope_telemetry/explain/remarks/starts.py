@@ -37,7 +37,9 @@ def start(case: Case) -> Remarks:
     elif setup.workers and not setup.persistent and setup.passes > 1:
         yield advise(change, case.if_costing(1 / setup.passes, "startup"))
     if setup.workers <= 2 * enough:
-        change = "fewer imports at the top of the script, and a cheaper worker_init_fn"
+        change = (
+            "a cheaper worker_init_fn and, under spawn, fewer imports and less for each worker to unpickle"
+        )
         yield advise(change, case.if_costing(0, "startup"))
 
 

@@ -34,11 +34,14 @@ def cache(case: Case) -> Remarks:
 def settings(case: Case) -> Remarks:
     """Those that the user has changed, with a way back where the measurements point at one."""
     range_bytes = case.setup.range_bytes
+    timeouts = case.basis.total(metrics.RETRIES, reason="timeout") * (case.cause == "retries")
     is_cut_small = range_bytes < min(1.5 * case.readings.get("read", 0), 1 << 20)
     for name, value in case.setup.changed.items():
         fact, default = f"It runs with {name}={value}.", f"the default {name}=, in place of {value}"
         if name == "retry" and "backoff" in value and case.activity == "backoff":
             yield explains(f"Most of that time is the pauses before retries. {fact}", default)
+        elif name == "retry" and "timeout" in value and 2 * timeouts > case.basis.total(metrics.RETRIES):
+            yield explains(f"Most retries are of requests that ran out of time. {fact}", default)
         elif (
             name == "read_ahead" and is_cut_small and case.activity in ("first_byte", "throttled", "connect")
         ):

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
+from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.facts import Facts
+from shardscope_telemetry.explain.remarks.case import Case, Remark, names
 from shardscope_telemetry.explain.tails import bound_of, tail_of
 from shardscope_telemetry.findings import COLLECTIVE, GARBAGE, KEPT, NO_CORE, shares
 from shardscope_telemetry.ledger import Ledger
@@ -16,6 +18,7 @@ _LONG_STEP_SECONDS = 0.25
 _LEAST_SAMPLED_SECONDS = 2.0
 _PAUSES_SHARE, _NEEDLESS_SHARE = 0.1, 0.15
 _UNEVEN_TIMES = 4
+_MINOR_SHARE = 0.2  # of the time; with less waiting, what slows a job is as likely in its steps
 # What a loop need not spend its steps on, by a part of its line.
 _NEEDLESS = {
     ", calling shardscope's ": "on its own calls to shardscope, such as reads",
@@ -27,6 +30,20 @@ _NEEDLESS = {
 class Trouble(NamedTuple):
     share: float  # of the time
     sentence: str
+
+
+def placed_among(told: list[Remark], case: Case, found: list[Trouble]) -> list[Remark]:
+    """The verdict is the largest item, whether the loader or the loop itself holds it."""
+    own, job, blame = [*(each.sentence for each in found), *_lines(case.facts)], case.view.job, case.found
+    waiting, is_ordinary = max(case.view.lost.share, job.share if job else 0), case.cause in ORDINARY
+    if is_ordinary and blame.share and found and found[0].share > waiting:
+        change = (
+            "first, the loop's own time, at the lines that are named: no setting of the loader shortens it"
+        )
+        return [*map(names, own), Remark("Waiting for data costs less.", change, "names"), *told]
+    if blame.is_over or (is_ordinary and (waiting < _MINOR_SHARE if blame.share else found)):
+        return [*told, *map(names, own)]
+    return [*told, *map(Remark, own if found or (is_ordinary and waiting < 0.5) else ())]
 
 
 def troubles(ledger: Ledger, facts: Facts) -> list[Trouble]:
@@ -84,7 +101,7 @@ def _spread(ledger: Ledger) -> str:
     )
 
 
-def lines(facts: Facts) -> Iterator[str]:
+def _lines(facts: Facts) -> Iterator[str]:
     found = facts.all("step_line")[:KEPT]
     if sum(each.value for each in found) >= _LEAST_SAMPLED_SECONDS and (listed := shares(found)):
         yield f"The steps' time went to {listed}."
