@@ -51,6 +51,7 @@ Topic = Literal[
     "code",
     "parsing",
     "pieces",
+    "fields",
     "cores",
     "start",
     "loop",

@@ -22,7 +22,7 @@ _COLLECTIVES, _BACKWARD = "torch/distributed/distributed_c10d.py", "torch/autogr
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OUR_MEDIA = re.compile(r"/shardscope/(images|audio|video)\.py$")
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
-_WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate")
+_WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate|timed_pass")
 _LIBRARY = re.compile(
     rf"(?:.*/(?:site-packages|dist-packages|loader|telemetry)/|^{re.escape(_STANDARD[0])}/)(\w+)"
 )
@@ -89,7 +89,7 @@ def _callee(frames: Sequence[Frame]) -> str:
         if not _WRAPPER.match(function) and (package := _LIBRARY.search(file)):
             if module := _OUR_MEDIA.search(file):
                 return f", calling shardscope's {module[1]}.{function}"
-            return f", calling {package[1]}'s {function}"
+            return f", calling {package[1].removesuffix('_telemetry')}'s {function}"
     return ""
 
 

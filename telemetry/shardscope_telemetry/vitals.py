@@ -65,7 +65,7 @@ VITALS = {
         "storage", "{} of requests cut off by the watchdog", _share, "cut", "requests", 1, 0.01
     ),
     "cost": Vital("work", "{} of work a sample", brief, "work", "samples"),
-    "stored": Vital("work", "{} read a sample", sized, "read", "samples", 0),
+    "stored": Vital("work", "{} read a sample", sized, "read", "samples"),
     "skipped": Vital("work", "{} of samples skipped as bad", _share, "skipped", "tried", least=0.01),
     "filtered": Vital("work", "{} of samples filtered out", _share, "filtered", "tried", least=0.01),
     "batch": Vital("work", "{} a batch", sized, "handed_over", "batches", least=1e6),

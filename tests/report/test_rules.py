@@ -58,6 +58,11 @@ def test_a_timeout_in_a_collective_is_put_on_the_rank_that_never_came_to_it():
     assert account.particulars["Line"] == "a.py:5 in save"
 
 
+def test_a_rank_that_stops_alone_is_named_for_the_failure_of_the_others():
+    headline = account_of([rank(0), rank(1, Ending("failed", 3600, GLOO))]).headline
+    assert "rank 0 on node-0 left its loop after 100 batches" in headline
+
+
 def test_a_kill_has_its_own_time_only_if_the_launcher_saw_it():
     unseen, seen = (account_of([rank(0, Ending("killed", 60, signal=name))]) for name in ("", "SIGKILL"))
     assert "It was last heard from at 1970-01-01 00:01:00 UTC" in unseen.headline

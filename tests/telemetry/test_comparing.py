@@ -168,6 +168,19 @@ def test_a_slow_start_is_put_on_the_number_of_workers_only_if_they_far_outnumber
     assert job.verdict(False).advice[0].startswith("num_workers=2") == (workers == 32)
 
 
+@pytest.mark.parametrize("latency", [0.02, 0.3])
+def test_a_slow_build_is_put_on_a_store_that_is_slow_to_answer(latency):
+    job = requests(Job(), 100, latency).run(30, 1, STARTUP | {"activity": "open"}, step=30).run(60)
+    assert ("slow to answer" in job.verdict(False).verdict) == (latency > 0.1)
+
+
+@pytest.mark.parametrize("given", [1e9, 1e10])
+def test_reading_far_more_than_reaches_the_trainer_is_told(given):
+    job = Job().run(100, 0.5, LATENCY | {"activity": "body"}).add(catalogue.READ_BYTES, 2e10, source="store")
+    found = job.add(catalogue.BATCH_BYTES, given, kind="arrays").add(catalogue.SAMPLES, 1e5).verdict()
+    assert ("reads 20 times" in found.verdict) == (given == 1e9) == found.advice[0].startswith("fewer bytes")
+
+
 def test_a_slow_first_batch_after_a_resume_is_put_down_to_that():
     job = Job(steps_before=900).run(30, 1, AUGMENT, step=30).run(60)
     assert "a resume at step 900" in job.verdict(False, [Finding("first_batch", "train", 30, 30)]).verdict

@@ -70,6 +70,17 @@ def gave_up(records: Sequence[RankRecord]) -> RankRecord | None:
     return first if first and all(e.search(first.ending.error) for e in (_LOST_A_PEER, _TIMED_OUT)) else None
 
 
+def left_early(records: Sequence[RankRecord], subject: RankRecord) -> RankRecord | None:
+    """A rank that ended well, if the subject failed for want of it in a collective."""
+    finished = (each for each in records if each.ending.outcome == "finished")
+    is_missed = _LOST_A_PEER.search(subject.ending.error)
+    return (
+        min(finished, key=lambda each: each.ledger.total(catalogue.BATCHES), default=None)
+        if is_missed
+        else None
+    )
+
+
 def _in_collectives(record: RankRecord) -> float:
     """Of late."""
     findings = record.present.findings if record.present else record.findings

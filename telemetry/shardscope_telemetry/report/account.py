@@ -10,7 +10,14 @@ from shardscope_telemetry import periods
 from shardscope_telemetry.breakdown import Breakdown, breakdown_of
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY
-from shardscope_telemetry.explain.recorded import BAD_ENDS, gave_up, judge_record, loss_of, rank_to_judge
+from shardscope_telemetry.explain.recorded import (
+    BAD_ENDS,
+    gave_up,
+    judge_record,
+    left_early,
+    loss_of,
+    rank_to_judge,
+)
 from shardscope_telemetry.explain.verdict import Diagnosis
 from shardscope_telemetry.present import RECENT_SECONDS
 from shardscope_telemetry.record import RankRecord
@@ -151,6 +158,12 @@ def _headline(outcome: str, subject: RankRecord, records: Sequence[RankRecord]) 
         return (
             f"The job hung, and ended at {moment(end)}, after {length}: rank {waiter.rank} timed out in a "
             f"collective that rank {subject.rank} on {subject.host} did not come to."
+        )
+    if leaver := left_early(records, subject):
+        return (
+            f"The job failed at {moment(end)}, after {length}: rank {leaver.rank} on {leaver.host} left its "
+            f"loop after {leaver.ledger.total(metrics.BATCHES):,.0f} batches and ended, while rank "
+            f"{subject.rank} still needed it in a collective. All ranks must stop at the same step."
         )
     signal = subject.ending.signal
     if outcome == "killed" and not signal:

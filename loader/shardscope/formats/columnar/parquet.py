@@ -32,7 +32,7 @@ _OLD_WRITER = re.compile(r"parquet-mr(?! version \d)|parquet-mr version (0\.|1\.
 _OLD_VERSION = "parquet-mr before 1.2.9"
 _UNDERSTATED_BYTES = 100
 _MANY_GROUPS, _TINY_GROUP_BYTES = 32, 32 << 10
-_HUGE_GROUP_BYTES = 128 << 20
+_HUGE_GROUP_BYTES, _MANY_FIELDS = 128 << 20, 100
 
 
 Footer = dict[str, Any]  # what is noted of one
@@ -144,6 +144,9 @@ class Parquet(ColumnarFormat):
             paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
             schema = metadata.schema.to_arrow_schema().remove_metadata()
             leaves = range(len(paths)) if file.notes_are_kept else self._wanted(paths, schema)
+            if (fields := len(self.columns or paths)) >= _MANY_FIELDS:
+                fact = f"Each row has {fields:,} columns, and each becomes a Python object."
+                events.circumstance("", "fields", fact, "those numbers stored as one column of arrays")
             return {
                 "at": file.size - footer_bytes,
                 "hash": _hash(footer),

@@ -36,6 +36,7 @@ _TOPICS = {
     "code": _CODE,
     "parsing": ("slow_stage", "startup"),
     "pieces": ("bandwidth", "spill_disk"),
+    "fields": (*_CODE, "receiving"),
     "cores": ("cpu",),
     "start": ("startup", "credentials"),
 }

@@ -1,11 +1,13 @@
 """The cost of moving batches from the workers to the trainer."""
 
 from shardscope_telemetry import catalogue as metrics
+from shardscope_telemetry.breakdown import breakdown_of
 from shardscope_telemetry.explain.remarks.case import Case, Remarks, advise, names
 from shardscope_telemetry.vitals import sized
 
 FEW_ARRAYS = "batches of a few arrays or tensors, in place of many Python objects"
 _BULKY_BYTES, _TRIFLING_BYTES = 8 << 20, 4 << 10
+_MANY_A_SECOND = 500
 _MOVING = ("collate", "handover", "receive")
 
 
@@ -24,8 +26,9 @@ def bulk(case: Case) -> Remarks:
 
 
 def receiving(case: Case) -> Remarks:
-    if 0 < case.readings.get("batch", 0) < _TRIFLING_BYTES:
-        yield names("The batches are tiny, and each has a fixed cost.")
+    rate = case.basis.total(metrics.BATCHES) / max(breakdown_of(case.basis, in_detail=False).seconds, 1)
+    if rate > _MANY_A_SECOND or 0 < case.readings.get("batch", 0) < _TRIFLING_BYTES:
+        yield names(f"The batches are tiny, {rate:,.0f} a second, and each has a fixed cost.")
         yield advise("a larger batch_size, here of twice the samples", case.if_costing(0.5, "receive"))
         return
     yield from [*bulk(case)] or [

@@ -12,6 +12,7 @@ _DECODING = "decoding the field "
 _PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
 _CHEAPER = {
     "parse": "data that is cheaper to parse: few fields, large row groups, and arrays as bytes, not text",
+    "decompress": "shards that are not compressed",
     "hash": "less data to check: smaller samples",
     "transform": "a cheaper transform, or one that runs on the GPU",
     "jpeg_decode": "smaller stored images",
@@ -41,7 +42,7 @@ def slow_code(case: Case) -> Remarks:
     yield names(_hottest(lines))
     if lines and lines[0].line.startswith(_DECODING):
         yield advise(f"if training does not use it, fields= without {lines[0].line.removeprefix(_DECODING)}")
-    yield from workers.more(case, *_deferring(case), *([_cheaper(case, part)] if part else []))
+    yield from workers.more(case, *_deferring(case), *([_less_work(case, part)] if part else []))
 
 
 def untimed(case: Case) -> Remarks:
@@ -130,15 +131,18 @@ def _deferring(case: Case) -> Remarks:
         yield advise(f"if that time goes to decoding JPEGs, {change}")  # other decoders are not timed apart
 
 
-def _cheaper(case: Case, part: Part) -> Remark:
+def _less_work(case: Case, part: Part) -> Remark:
     _, activity, name, _ = part
-    if activity == "decompress" and case.setup.slow_to_decompress:
-        return advise("shards without gzip, bzip2 or xz: zstd is far cheaper", case.if_costing(0.1, activity))
     if activity == "decompress":
-        return advise("shards that are not compressed", case.if_costing(0, activity))
-    change = _CHEAPER.get(activity, _CHEAPER["transform"])
-    if name:
-        change = f"a cheaper {name}" + (
-            "" if case.setup.writes else ", or running it once with dataset.write()"
+        return advise(cheaper(case, part), case.if_costing(0.1 * case.setup.slow_to_decompress, activity))
+    return advise(f"{cheaper(case, part)}, at half the cost", case.if_costing(0.5, activity, name=name))
+
+
+def cheaper(case: Case, part: Part) -> str:
+    if part.activity == "decompress" and case.setup.slow_to_decompress:
+        return "shards without gzip, bzip2 or xz: zstd is far cheaper"
+    if part.name:
+        return f"a cheaper {part.name}" + ", or running it once with dataset.write()" * (
+            not case.setup.writes
         )
-    return advise(f"{change}, at half the cost", case.if_costing(0.5, activity, name=name))
+    return _CHEAPER.get(part.activity, _CHEAPER["transform"])

@@ -7,6 +7,11 @@ from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import by_label
 
+_AFTER_FAILED_REFRESHES = {
+    "unavailable": "a healthier issuer of the keys",
+    "rejected": "a login that the keys' issuer accepts, since the token or role in use may have lapsed",
+}
+
 
 def retries(case: Case) -> Remarks:
     ledger, ending = case.view.ledger, case.facts.ending
@@ -46,9 +51,10 @@ def keys(case: Case) -> Remarks:
     facts, total = case.facts, case.view.ledger.total
     yield _latest(facts.first("key_failure") or facts.first("failure"))
     yield Remark(f"Keys were asked for {total(metrics.CREDENTIAL_REFRESHES):,.0f} times.")
-    if any(total(metrics.CREDENTIAL_REFRESHES, outcome=each) for each in ("unavailable", "rejected")):
-        change = "a healthier issuer of the keys: the log has each failed refresh and its cause"
-        yield advise(change, case.if_cured())
+    failed = {each: total(metrics.CREDENTIAL_REFRESHES, outcome=each) for each in _AFTER_FAILED_REFRESHES}
+    if any(failed.values()):
+        change = _AFTER_FAILED_REFRESHES[max(failed, key=failed.__getitem__)]
+        yield advise(f"{change}: the log has each failed refresh and its cause", case.if_cured())
         return
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.
     if refused := case.whole.total(metrics.RETRIES, reason="auth"):

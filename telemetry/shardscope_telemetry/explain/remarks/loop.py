@@ -41,7 +41,7 @@ def placed_among(told: list[Remark], case: Case, found: list[Trouble]) -> list[R
             "first, the loop's own time, at the lines that are named: no setting of the loader shortens it"
         )
         return [*map(names, own), Remark("Waiting for data costs less.", change, "names"), *told]
-    if blame.is_over or (is_ordinary and (waiting < _MINOR_SHARE if blame.share else found)):
+    if blame.is_over or (is_ordinary and waiting < _MINOR_SHARE and not case.facts.ending):
         return [*told, *map(names, own)]
     return [*told, *map(Remark, own if found or (is_ordinary and waiting < 0.5) else ())]
 

@@ -14,8 +14,8 @@ from shardscope_telemetry.vitals import readings_of, sized
 
 SMALL_OBJECT_BYTES = 256 << 10
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
-_FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
-_QUEUED_TIMES = 10
+FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
+_QUEUED_TIMES, _WASTEFUL_TIMES = 10, 5
 _READING = ("first_byte", "body", "storage")
 
 
@@ -49,6 +49,8 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     setup, is_latency = case.setup, case.activity == "first_byte"
     size = ledger.total(metrics.READ_BYTES, source="store") / max(ledger.total(metrics.STREAMS), 1)
     room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
+    if not is_latency:
+        yield from _fewer_bytes(case, ledger)
     if setup.reads_all_columns and not is_latency:
         yield advise(
             "columns=[...] with only those that training uses, if it leaves any out: all are fetched now"
@@ -64,9 +66,6 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     if is_latency:
         yield from _late_first_bytes(case, ledger, size)
     else:
-        if (stored := readings_of(ledger).get("stored", 0)) > SMALL_OBJECT_BYTES:
-            change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
-            yield advise(f"{change}: at half the size", case.if_costing(0.5, *_READING))
         yield advise("a faster link or disk for the data: shardscope doctor measures its rate")
         if not setup.connections and not are_few:  # read-ahead takes slow transfers for a full link
             change = _with_room(setup, _MOST_CONNECTIONS, _MOST_CONNECTIONS, size)
@@ -74,6 +73,16 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     if not setup.cached:
         change = "cache_dir=, though its gain, and this forecast, hold only from the second epoch on"
         yield advise(change, case.if_costing(0, *_READING))
+
+
+def _fewer_bytes(case: Case, ledger: Ledger) -> Remarks:
+    read, given = ledger.total(metrics.READ_BYTES), case.basis.total(metrics.BATCH_BYTES)
+    read -= max(case.setup.workers, 1) * case.setup.budget_bytes  # which may still wait in the workers
+    if is_wasteful := read > _WASTEFUL_TIMES * given > 0:
+        yield names(f"It reads {read / given:,.0f} times the bytes that reach the trainer, or more.")
+    if (stored := readings_of(ledger).get("stored", 0)) > SMALL_OBJECT_BYTES or is_wasteful:
+        change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
+        yield advise(f"{change}: at half the size", case.if_costing(0.5, *_READING))
 
 
 def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:
@@ -91,12 +100,12 @@ def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:
         change = f"shardscope pack, for fewer and larger objects: a read now brings {sized(size)}"
         yield advise(change, case.if_costing(0, "first_byte"))
     quickest, usual = (bound_of(ledger, metrics.FIRST_BYTE, share) for share in (0.01, 0.5))
-    if usual >= max(_QUEUED_TIMES * quickest, _FAR_SECONDS):
+    if usual >= max(_QUEUED_TIMES * quickest, FAR_SECONDS):
         yield names(
             f"The store or its line is busy, not far: the quickest answers took under {quickest:g} s."
         )
         yield advise("a store that can serve more, or less other traffic to it")
-    elif (latency := readings_of(ledger).get("latency", 0.0)) > _FAR_SECONDS:
+    elif (latency := readings_of(ledger).get("latency", 0.0)) > FAR_SECONDS:
         change = "a store that answers sooner, such as a bucket in the same region as this machine"
         if bound_of(case.whole, metrics.FIRST_BYTE, 0.01) * _QUEUED_TIMES <= usual:
             change = "a store that answers as soon as it did: look at its load and health, and at the network"

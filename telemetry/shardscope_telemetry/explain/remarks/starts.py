@@ -5,8 +5,9 @@ import math
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain.remarks import code
 from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains, names
+from shardscope_telemetry.explain.remarks.reads import FAR_SECONDS
 from shardscope_telemetry.explain.words import counted
-from shardscope_telemetry.vitals import sized
+from shardscope_telemetry.vitals import brief, sized
 
 _LEAST_PASSES, _MANY_PAGES = 3, 20
 _FEW_BATCHES, _MANY_BATCHES = 2, 8
@@ -20,6 +21,11 @@ _CURES = {
 
 def start(case: Case) -> Remarks:
     setup, activity = case.setup, case.activity
+    if activity == "open" and (latency := case.readings.get("latency", 0.0)) > FAR_SECONDS:
+        fact = f"The store is slow to answer, with a mean of {brief(latency)} to the first byte."
+        yield Remark(
+            fact, "a store that answers sooner: look at its distance and load, and at any mirror", "names"
+        )
     if activity in _CURES:
         yield advise(_CURES[activity], case.if_costing(0, activity) if activity == "sampler" else None)
         if activity == "open" and case.basis.total(metrics.ATTEMPTS, operation="list") >= _MANY_PAGES:
@@ -87,8 +93,5 @@ def _of_one(case: Case) -> Remark:
     fact = "Most of the waiting was for the first batch, and so comes once a pass."
     if case.cause == "bandwidth" or code.first_calls(case):
         return names(fact)
-    return explains(
-        fact,
-        "if a quick start matters, less to do before the first batch: a smaller size= of map_batches, or a "
-        "lower shuffle_bytes=",
-    )
+    less = "a smaller size=, if it is a map_batches" if case.part.name else "a lower shuffle_bytes="
+    return explains(fact, f"if a quick start matters, {code.cheaper(case, case.part)}; or {less}")
