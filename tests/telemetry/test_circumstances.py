@@ -152,8 +152,9 @@ def test_a_sampler_that_reads_whole_row_groups_is_told_how_much_more_it_reads(st
 
 def test_a_table_of_very_many_columns_is_named_for_its_parsing(tmp_path, name):
     pq.write_table(pa.table({f"x{at}": range(4) for at in range(120)}), tmp_path / "a.parquet")
-    dataset = StreamingDataset(tmp_path, name=name).map(functools.partial(delayed, 0.3))
-    assert "Each row has 120 columns" in str(verdict_on(dataset, name))
+    began = shardscope.diagnose(name)
+    list(DataLoader(StreamingDataset(tmp_path, name=name), 1, collate_fn=functools.partial(delayed, 0.3)))
+    assert "Each row has 120 columns" in str(shardscope.diagnose(name, since=began))
 
 
 def test_a_small_part_of_a_split_is_told_that_it_reads_all_the_data(store, name):

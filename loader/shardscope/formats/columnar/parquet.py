@@ -1,6 +1,7 @@
 """Parquet: a sample is a row, and a microshard is one or more row groups."""
 
 import base64
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from shardscope.plan.cuts import FINEST_STEP, Cut, Cuts
 from shardscope.plan.manifest import Entry, Microshard, Shard
 from shardscope.plan.sizing import TARGET_BYTES
 from shardscope.stream.ranges import GAP_BYTES
-from shardscope_telemetry.emit import events
+from shardscope_telemetry.emit import events, stages
 
 _MOST_RANGES = 16  # for one microshard, which fetches them in turn
 # parquet-mr before 1.2.9 left a dictionary's header out of a column chunk's length, so pyarrow reads up to
@@ -133,20 +134,10 @@ class Parquet(ColumnarFormat):
         with blaming_the_file(file.url):
             metadata = parsed_footer(footer)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            if len(groups) >= _MANY_GROUPS and file.size < len(groups) * _TINY_GROUP_BYTES:
-                fact = (
-                    f"Its Parquet files have tiny row groups, of {metadata.num_rows / len(groups):,.0f} rows."
-                )
-                events.circumstance("", "parsing", fact, "larger row groups: shardscope rewrite makes them")
-            elif (mean := file.size / max(len(groups), 1)) > _HUGE_GROUP_BYTES:
-                fact = f"Its Parquet files have row groups of {mean / 1e6:,.0f} MB, which cannot be divided."
-                events.circumstance("", "pieces", fact, "smaller row groups: shardscope rewrite makes them")
             paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
             schema = metadata.schema.to_arrow_schema().remove_metadata()
             leaves = range(len(paths)) if file.notes_are_kept else self._wanted(paths, schema)
-            if (fields := len(self.columns or paths)) >= _MANY_FIELDS:
-                fact = f"Each row has {fields:,} columns, and each becomes a Python object."
-                events.circumstance("", "fields", fact, "those numbers stored as one column of arrays")
+            _note_layout(file.size, len(groups), metadata.num_rows, len(self.columns or paths))
             return {
                 "at": file.size - footer_bytes,
                 "hash": _hash(footer),
@@ -221,3 +212,17 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             joined.append((start, end))
     return joined
+
+
+def _note_layout(size: int, groups: int, rows: int, fields: int) -> None:
+    """For the verdict."""
+    note, mean = functools.partial(events.circumstance, stages.clock().dataset), size / max(groups, 1)
+    if groups >= _MANY_GROUPS and mean < _TINY_GROUP_BYTES:
+        fact = f"Its Parquet files have tiny row groups, of {rows / groups:,.0f} rows."
+        note("parsing", fact, "larger row groups: shardscope rewrite makes them")
+    if mean > _HUGE_GROUP_BYTES:
+        fact = f"Its Parquet files have row groups of {mean / 1e6:,.0f} MB, which cannot be divided."
+        note("pieces", fact, "smaller row groups: shardscope rewrite makes them")
+    if fields >= _MANY_FIELDS:
+        fact = f"Each row has {fields:,} columns, and each becomes a Python object."
+        note("fields", fact, "those numbers stored as one column of arrays")

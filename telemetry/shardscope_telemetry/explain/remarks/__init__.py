@@ -24,7 +24,7 @@ from shardscope_telemetry.explain.remarks.case import MUCH, Case, Remark, Remark
 
 _LEAST_GAIN = 0.1  # of the waiting, for a change to be worth advising
 _CODE = ("slow_stage", "cpu")
-# The causes that each topic of `findings.circumstance` bears on.
+# The causes and activities that each topic of `findings.circumstance` bears on.
 _TOPICS = {
     "storage": STORE_CAUSES,
     "failures": ("retries", "outage"),
@@ -34,9 +34,9 @@ _TOPICS = {
     "connections": ("connecting",),
     "credentials": ("credentials",),
     "code": _CODE,
-    "parsing": ("slow_stage", "startup"),
+    "parsing": ("parse", "open"),
     "pieces": ("bandwidth", "spill_disk"),
-    "fields": (*_CODE, "receiving"),
+    "fields": ("parse", "collate", "handover", "receiving"),
     "cores": ("cpu",),
     "start": ("startup", "credentials"),
 }
@@ -45,7 +45,11 @@ _TOPICS = {
 def _circumstances(case: Case) -> Remarks:
     """As the loader met them. What bears on a close second is told too, but does not stand for the cause."""
     lost = breakdown_of(case.basis, in_detail=False)
-    close = {case.cause, *(each for each, seconds in lost.causes.items() if seconds > lost.lost / 3)}
+    close = {
+        case.cause,
+        case.activity,
+        *(each for each, seconds in lost.causes.items() if seconds > lost.lost / 3),
+    }
     for each in case.facts.all("circumstance"):
         is_mended = each.topic == "misses" and case.readings.get("hits", 1) > 1 - MUCH
         if close.intersection(causes := _TOPICS[each.topic]) and not is_mended:
