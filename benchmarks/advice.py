@@ -162,7 +162,11 @@ def neighbours(*_: Any) -> Iterator[None]:
 
 def full_shared_memory(*_: Any) -> contextlib.AbstractContextManager[Any]:
     """Only root can mount a small /dev/shm, so writes to it are refused as a full one does."""
-    return mock.patch("os.pwrite", side_effect=OSError(28, "No space left on device"))
+
+    def refuse(*_: Any) -> None:  # a Mock would keep every batch that it is called with
+        raise OSError(28, "No space left on device")
+
+    return mock.patch("os.pwrite", refuse)
 
 
 def read_ahead(found: re.Match[str]) -> dict[str, Any]:

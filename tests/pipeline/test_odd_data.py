@@ -59,11 +59,12 @@ def test_an_epoch_without_batches_says_why(tmp_path, logged, counts, keep, optio
         (None, 1, "it is None.*Fill it in"),
         (datetime.date(2024, 1, 1), 1, "of type date.*make it a number"),
         (np.zeros(3), np.zeros(2), r"shape \(3,\).*but in 'line 1' of .* shape \(2,\).*pads them"),
+        (np.zeros((2, 2)), np.zeros((2, 2, 3)), r"same dimensions.*convert\('RGB'\)\. \("),
         ([1, 2, 3], [1, 2], "a list of 3 items"),
         (Image.new("L", (1, 1)), np.zeros(1), "Resize the image"),
         ({"b": 1}, {"a": 1}, r"a dict with the fields \['b'\]"),
     ],
-    ids=["None", "date", "shape", "length", "image", "fields"],
+    ids=["None", "date", "shape", "grey", "length", "image", "fields"],
 )
 def test_a_collate_error_names_the_field_the_sample_and_the_fix(tmp_path, odd, usual, message):
     dataset = unindexed(

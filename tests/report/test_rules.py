@@ -63,6 +63,13 @@ def test_a_rank_that_stops_alone_is_named_for_the_failure_of_the_others():
     assert "rank 0 on node-0 left its loop after 100 batches" in headline
 
 
+@pytest.mark.parametrize("free", [1e8, 1e10])
+def test_a_kill_is_not_put_on_memory_if_much_was_free(free):
+    record = rank(0, Ending("killed", 60))
+    record.ledger.add(catalogue.MEMORY_AVAILABLE, free, {})
+    assert ("Memory" in account_of([record]).particulars) == (free > 1e9)
+
+
 def test_a_kill_has_its_own_time_only_if_the_launcher_saw_it():
     unseen, seen = (account_of([rank(0, Ending("killed", 60, signal=name))]) for name in ("", "SIGKILL"))
     assert "It was last heard from at 1970-01-01 00:01:00 UTC" in unseen.headline

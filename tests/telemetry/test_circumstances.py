@@ -24,6 +24,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
+from PIL import Image
 
 import shardscope
 from shardscope import DataLoader, ReadAhead, StreamingDataset
@@ -157,6 +158,15 @@ def test_a_table_of_very_many_columns_is_named_for_its_parsing(tmp_path, name):
     assert "Each row has 120 columns" in str(shardscope.diagnose(name, since=began))
 
 
+@pytest.mark.parametrize("every", [1, 8])
+def test_progressive_jpegs_are_named_only_if_they_are_most(tmp_path, name, every):
+    for number in range(64):
+        Image.new("RGB", (32, 32)).save(tmp_path / f"{number:02}.jpg", progressive=number % every == 0)
+    dataset = StreamingDataset(tmp_path, name=name)
+    dataset = dataset.map(lambda sample: delayed(0.02, shardscope.images.load(sample["jpg"], 16)))
+    assert ("are progressive" in str(verdict_on(dataset, name))) == (every == 1)
+
+
 def test_a_small_part_of_a_split_is_told_that_it_reads_all_the_data(store, name):
     put_shards(store, 8, 100)
     part = StreamingDataset(PREFIX, name=name).split({"train": 0.95, "validation": 0.05})["validation"]
@@ -195,6 +205,47 @@ def test_a_rank_that_validates_alone_is_named_for_it(tmp_path):
 
     for said in on_ranks(2, train):
         assert re.search("the steps of rank 0 .* alone runs another loader.* 50 batches", said), said
+
+
+def test_a_watched_loader_that_gets_its_batches_from_another_rank_does_not_wait_on_storage(name):
+    def dispatched():
+        for _ in range(20):
+            time.sleep(0.1 * (dist.get_rank() == 0))
+            dist.broadcast(batch := torch.zeros(1), 0)
+            yield batch
+
+    def train():
+        list(shardscope.watch(dispatched(), name))
+        causes = shardscope.diagnose(name).whole.causes
+        dist.barrier()
+        return next(iter(causes))
+
+    assert on_ranks(2, train) == ["bandwidth", "other_rank"]
+
+
+def test_a_sign_in_page_in_place_of_a_shard_is_no_replaced_object():
+    class Gateway(http.server.BaseHTTPRequestHandler):
+        is_signed_in = True
+
+        def do_GET(self):
+            self.send_response(200 if self.path.endswith("jsonl") else 404)
+            self.send_header(*(("ETag", '"1"') if self.is_signed_in else ("Content-Type", "text/html")))
+            self.send_header("Content-Length", "2")
+            self.end_headers()
+            self.wfile.write(b"1\n")
+
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        threads.submit(server.serve_forever, 0.01)
+        try:
+            dataset = StreamingDataset(f"http://127.0.0.1:{server.server_port}/a.jsonl")
+            Gateway.is_signed_in = False
+            with pytest.raises(shardscope.CredentialsError, match="Sign in again"):
+                list(dataset)
+        finally:
+            server.shutdown()
 
 
 def test_ranks_in_different_collectives_are_told_so_and_neither_is_blamed(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
-from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.findings import Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Past
@@ -225,6 +225,16 @@ def test_an_object_is_named_only_if_it_explains_the_time(seconds, is_named):
     job = Job().run(100, 0.5, {"cause": "slow_object", "activity": "body"})
     found = job.verdict(findings=[Finding("slow_object", "", seconds, job.now, url="s3://bucket/7.tar")])
     assert ("7.tar" in str(found)) == is_named
+
+
+def test_a_timeout_of_the_loader_is_no_hang_unless_a_worker_was_stuck():
+    job, brief = (
+        Job().run(100, 0.3),
+        Finding("slow_sample", "train", 0.3, 100, 1, "s3://bucket/7.tar", "0042"),
+    )
+    ending = Ending("failed", 100, "RuntimeError: DataLoader timed out after 2 seconds", "hang")
+    found = judge(job.ledger, Facts([brief], {"train": job.setup}, ending))
+    assert found.advice[0].startswith("a longer timeout=") and "0042" not in str(found)
 
 
 def test_a_stages_name_stays_text():

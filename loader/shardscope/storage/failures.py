@@ -116,7 +116,20 @@ def from_status(
     return ConfigurationError(f"The store refused the request for {shown} ({said}).")
 
 
+def signed_out(url: str) -> CredentialsError:
+    return CredentialsError(
+        f"The server now sends a web page in place of {public_url(url)}, as a gateway does once a login has "
+        "ended. Sign in again, and send a cookie or token with headers= that outlasts the job."
+    )
+
+
 def changed(url: str) -> ObjectChangedError:
+    if url.startswith(("http://", "https://")):
+        return ObjectChangedError(
+            f"{public_url(url)} has another ETag, date or size than when it was opened. Either it was "
+            "replaced, or the servers behind that address disagree, as copies with other modification times "
+            "do. Leave objects as they are while a job reads them, and make all servers give one ETag."
+        )
     return ObjectChangedError(
         f"{public_url(url)} was replaced after it was listed or opened. "
         "Leave objects as they are while a job reads them, and start again."

@@ -51,7 +51,11 @@ class HttpStore(Store):
         if answer.status not in (200, 206):
             drain(answer)
             raise failures.from_status(answer.status, url, answer.headers)
-        return streamed(answer, etag(answer.headers) or answer.headers.get("Last-Modified"))
+        found = etag(answer.headers) or answer.headers.get("Last-Modified")
+        if version not in (None, found) and answer.headers.get("Content-Type", "").startswith("text/html"):
+            drain(answer)
+            raise failures.signed_out(url)
+        return streamed(answer, found)
 
     def head(self, url: str, attempt: Attempt) -> ObjectInfo:
         # A presigned URL allows no HEAD, and this also shows whether the server honours Range.

@@ -138,6 +138,10 @@ class Observer:
         booked, _ = self._seen.get(wait.key, (0.0, None))
         producer = wait.producer
         stretch = self.stretches.get(producer) if producer else None
+        if producer and producer.thread and "torch.distributed" in sys.modules:
+            # A wrapper may get its batches from another rank, as Accelerate's dispatch_batches does.
+            frames = stacks.frames_of(sys._current_frames().get(producer.thread))
+            self._recent.in_collectives[wait.dataset].append(stacks.may_await_ranks(frames, is_on_gpu=True))
         if wait.activity:
             sight = Sight(wait.activity)
         elif producer and (producer.ended or (stretch and stretch.stage == "startup")):

@@ -1,5 +1,6 @@
 """What a rank's processes have timed lately, which is what a wait is put down to."""
 
+import statistics
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -48,6 +49,8 @@ class Recent:
         self._failed_at = 0.0
         self.retried: deque[object] = deque(maxlen=_READS_KEPT)  # the URLs of the latest retries
         self.paused = defaultdict[int, deque[bool]](lambda: deque(maxlen=_LOOKS_KEPT))  # by pid, at each look
+        # By dataset, at each look at a wait in the trainer's own thread.
+        self.in_collectives = defaultdict[str, deque[bool]](lambda: deque(maxlen=_LOOKS_KEPT))
         self.outages = defaultdict[str, Outages](Outages)  # by source
 
     def take(self, report: Report, at: float) -> float:
@@ -110,7 +113,12 @@ class Recent:
     def watched(self, dataset: str) -> dict[str, float]:
         """The shares of another library's loader's waiting in which it started, computed and was blocked."""
         seen = self._watched.get(dataset) or {"unknown": 1.0}
-        return {activity: seconds / sum(seen.values()) for activity, seconds in seen.items()}
+        shares = {activity: seconds / sum(seen.values()) for activity, seconds in seen.items()}
+        if held := statistics.fmean(self.in_collectives.get(dataset) or [0]):
+            shares = {activity: share * (1 - held) for activity, share in shares.items()} | {
+                "other_rank": held
+            }
+        return shares
 
     def reads(self, source: str, processes: Sequence[ProcessState]) -> list[Read]:
         """The latest that succeeded, and those under way."""

@@ -83,7 +83,9 @@ def largest(view: View, facts: Facts) -> Blame:
     """Nothing, if the loss is too small. In a running job, what goes on comes before what is over."""
     lost = view.lost
     found = [blame(cause, view, facts) for cause in lost.causes]
-    steady = [each for each in found if not each.is_over and (each.cause != "startup" or each.spell)]
+    setup = facts.setup(view.ledger)
+    starts_again = setup is None or setup.passes > 1
+    steady = [e for e in found if not e.is_over and (e.cause != "startup" or (e.spell and starts_again))]
     seconds = sum(lost.causes[each.cause] for each in steady)
     is_steady = bool(steady) and is_noticeable(seconds, seconds / lost.seconds)
     if is_steady and facts.is_running and lost.share_of(steady[0].cause) >= NOTICEABLE_SHARE:

@@ -43,7 +43,10 @@ class Facts:
 
     def long_call(self, cause: str) -> Finding | None:
         """The one behind the cause "hang" or "slow_sample"."""
-        return (cause == "hang" and (self.first("stuck") or self.first("stall"))) or self.first("slow_sample")
+        slow = self.first("slow_sample")
+        if cause != "hang":
+            return slow
+        return self.first("stuck") or self.first("stall") or (slow if slow and slow.value >= 1 else None)
 
     def is_first_call(self, call: Finding) -> bool:
         """Whether it is a worker's first of that code, so that the sample is only the one that came first."""

@@ -103,6 +103,10 @@ def _failure(view: View, facts: Facts) -> Lead | None:
     if (cause := facts.ending.cause) == "none":
         return Lead(Blame(), "")
     found = blame(cause, view, facts)._replace(share=0.0, spell=None)
+    if cause == "hang" and not facts.long_call(cause):
+        return Lead(
+            found, "A batch took longer than the loader's timeout=, and no worker was seen to be stuck."
+        )
     has_stage = cause not in ("memory", "shared_memory", "worker_died")
     return Lead(found if has_stage else found._replace(stage="none"), f"The cause is {CAUSE_NAMES[cause]}.")
 

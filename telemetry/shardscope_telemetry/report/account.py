@@ -30,6 +30,7 @@ from shardscope_telemetry.troubles import Trouble, folded
 
 LEAST_SECONDS = 1.0  # of waiting and steps, for a verdict
 MOST_TROUBLES = 40
+_AMPLE_BYTES = 2 << 30
 
 
 class Cost(NamedTuple):
@@ -193,6 +194,12 @@ def _particulars(subject: RankRecord, size: int) -> dict[str, str]:
             f"Its record, saved every {periods.SAVE:g} s, stops there without an ending. That is left by "
             "SIGKILL (as when memory runs out), os._exit, a native crash, a frozen process or a lost host."
         )
+        free = subject.ledger.total(metrics.MEMORY_AVAILABLE)
+        if free > _AMPLE_BYTES and not subject.ledger.total(metrics.MEMORY_GROWTH):
+            found["Memory"] = (
+                f"{free / 1e9:,.1f} GB was free shortly before, and no worker was growing. So look first "
+                "for a limit on time or CPU time (ulimit -t), a scheduler or a preemption."
+            )
     return {name: text for name, text in found.items() if text}
 
 

@@ -6,6 +6,7 @@ import io
 import math
 import re
 import threading
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,14 @@ from shardscope.decoding.crops import Cropping
 from shardscope.decoding.geometry import Box, Orientation, Pixels, Shape
 from shardscope.decoding.media import bare_jpegs, inputs, jpeg_headers
 from shardscope.errors import CorruptDataError
-from shardscope_telemetry.emit import stages
+from shardscope_telemetry.emit import events, stages
 
 MAX_PIXELS = 175_000_000  # just under what Pillow refuses
+_PROGRESSIVE = (
+    "Most of its JPEGs are progressive, which are slow to decode.",
+    "baseline JPEGs: jpegtran converts them without loss",
+)
+_were_progressive: deque[bool] = deque([False] * 32, maxlen=32)
 MAX_SCANS = 1000  # of a progressive JPEG. Each is a pass over all pixels, and ten are usual
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -68,6 +74,13 @@ class Image:
     def pixels(self, view: View) -> Pixels:
         header, box = self._header, view.box.reduced(view.reduction)
         suits_a_gpu = not (header.picture or header.is_cmyk or header.is_progressive)
+        _were_progressive.append(header.is_progressive)
+        if (
+            header.is_progressive
+            and _were_progressive.count(True) > 24
+            and (own := stages.clock_in_a_stage())
+        ):
+            events.circumstance(own.dataset, "code", *_PROGRESSIVE)
         with stages.timed_in_a_stage("jpeg_decode") if suits_a_gpu else contextlib.nullcontext():
             with inputs.blaming_the_data("image"):
                 if (whole := header.picture or self._reduced.get(view.reduction)) is None:

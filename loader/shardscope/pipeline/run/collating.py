@@ -118,13 +118,15 @@ def _shown(value: Any) -> str:
     return "None" if value is None else f"of type {kind}"
 
 
-def _advice(value: Any, fails_alone: bool) -> str:
+def _advice(value: Any, usual: Any, fails_alone: bool) -> str:
     if hasattr(value, "getbands"):
         return "Resize the image and make it an array in transform=, as in np.array(image.convert('RGB'))."
     if value is None:
         return "Fill it in or drop it in transform=, filter() such samples out, or pass a collate_fn."
     if fails_alone:
         return "Drop it or make it a number, text or an array in transform=, or pass a collate_fn."
+    if getattr(value, "ndim", None) != getattr(usual, "ndim", None):
+        return "Give them the same dimensions in transform=: for images, use image.convert('RGB')."
     return "Make the samples alike in transform=, or pass a collate_fn that pads them."
 
 
@@ -133,7 +135,7 @@ def _unlike(path: str, items: list[Item], values: Sequence[Any], at: int, fails_
     other = "" if fails_alone else f", but in {described(items[0][1])} {_shown(values[0])}"
     return (
         f"{where} {described(items[at][1])} cannot be put in a batch: it is {_shown(values[at])}{other}. "
-        f"{_advice(values[at], fails_alone)}"
+        f"{_advice(values[at], values[0], fails_alone)}"
     )
 
 

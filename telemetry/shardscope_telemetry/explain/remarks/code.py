@@ -142,7 +142,7 @@ def cheaper(case: Case, part: Part) -> str:
     if part.activity == "decompress" and case.setup.slow_to_decompress:
         return "shards without gzip, bzip2 or xz: zstd is far cheaper"
     if part.name:
-        return f"a cheaper {part.name}" + ", or running it once with dataset.write()" * (
+        return f"a cheaper {part.name}" + " or, if it is not random, running it once with dataset.write()" * (
             not case.setup.writes
         )
     return _CHEAPER.get(part.activity, _CHEAPER["transform"])

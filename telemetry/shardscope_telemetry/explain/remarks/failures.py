@@ -50,16 +50,17 @@ def throttling(case: Case) -> Remarks:
 def keys(case: Case) -> Remarks:
     facts, total = case.facts, case.view.ledger.total
     yield _latest(facts.first("key_failure") or facts.first("failure"))
-    yield Remark(f"Keys were asked for {total(metrics.CREDENTIAL_REFRESHES):,.0f} times.")
+    if asked := total(metrics.CREDENTIAL_REFRESHES):
+        yield Remark(f"Keys were asked for {asked:,.0f} times.")
     failed = {each: total(metrics.CREDENTIAL_REFRESHES, outcome=each) for each in _AFTER_FAILED_REFRESHES}
     if any(failed.values()):
         change = _AFTER_FAILED_REFRESHES[max(failed, key=failed.__getitem__)]
         yield advise(f"{change}: the log has each failed refresh and its cause", case.if_cured())
         return
+    if facts.ending and facts.ending.cause == "credentials":
+        return  # the error says what to mend
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.
     if refused := case.whole.total(metrics.RETRIES, reason="auth"):
-        if facts.ending:
-            return  # the error says where the keys are from
         yield names(f"The store refused the keys of {counted(refused, 'request')} before any stated expiry.")
         yield advise(
             "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them"

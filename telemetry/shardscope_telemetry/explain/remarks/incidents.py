@@ -12,6 +12,8 @@ def long_call(case: Case) -> Remarks:
     found = facts.long_call(case.cause)
     if found:
         yield names(_stuck(case, found) if is_hang else _slowest(case, found))
+    elif is_hang and facts.ending and facts.ending.cause == "hang":
+        yield advise("a longer timeout=, or smaller batches")
     if not found or not (found.line or found.sample):
         yield advise("the log's line for the overdue batch, which says what each worker is doing")
     elif is_hang and facts.is_first_call(found):

@@ -105,6 +105,8 @@ def _lines(facts: Facts) -> Iterator[str]:
     found = facts.all("step_line")[:KEPT]
     if sum(each.value for each in found) >= _LEAST_SAMPLED_SECONDS and (listed := shares(found)):
         yield f"The steps' time went to {listed}."
+        if facts.world_size > 1 and found[0].line.endswith("torch's backward"):
+            yield "Under DDP, the backward pass includes the exchange of all gradients."
 
 
 def longest(facts: Facts) -> Iterator[str]:

@@ -17,6 +17,11 @@ _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
 _QUEUED_TIMES, _WASTEFUL_TIMES = 10, 5
 _READING = ("first_byte", "body", "storage")
+_UNEVEN = "Some requests are answered far later than the rest, whatever their object."
+_WHAT_SERVES = (
+    "a look at what serves them: one slow server behind a load balancer, or a limit on connections, which "
+    "ReadAhead(connections=) can stay under"
+)
 
 
 def bandwidth(case: Case) -> Remarks:
@@ -87,6 +92,9 @@ def _fewer_bytes(case: Case, ledger: Ledger) -> Remarks:
 
 def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:
     setup = case.setup
+    if late_answers(ledger):
+        yield names(_UNEVEN)
+        yield advise(_WHAT_SERVES)
     if 0 < 4 * size < (largest := min(setup.object_bytes, setup.range_bytes)):
         change = (
             f"preshuffled=True, on data that is stored in random order: the shuffle now reads only "
@@ -124,10 +132,7 @@ def slow_objects(case: Case) -> Remarks:
     worst, late = case.facts.culprits("slow_object", case.view.ledger), late_answers(case.view.ledger)
     reads_each = math.ceil(case.setup.object_bytes / max(case.readings.get("read", 0), 1)) * case.setup.passes
     if late and reads_each and late.many > 2 * reads_each * max(len(worst), 1):
-        yield explains(
-            "Some requests are answered far later than the rest, whatever their object.",
-            "a look at what serves them, such as one slow server behind a load balancer",
-        )
+        yield explains(_UNEVEN, _WHAT_SERVES)
         return
     if worst:
         yield names(f"The time went to {words.listed((each.url, each.value) for each in worst)}.")

@@ -85,7 +85,8 @@ def _of_one(case: Case) -> Remark:
             "window, a compressed shard from its start, and the span of pack or flat_map.",
             "for quicker resumes: plain or smaller shards, or a lower shuffle_bytes= or block_bytes=",
         )
-    if (window := case.setup.window_bytes) and case.cause == "bandwidth":
+    is_store_slow = case.readings.get("latency", 0.0) > FAR_SECONDS
+    if (window := case.setup.window_bytes) and case.cause == "bandwidth" and not is_store_slow:
         return explains(
             f"That was for the first batch, which waits for a shuffle window of up to {sized(window)}.",
             "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",

@@ -78,7 +78,8 @@ def ranks_that_read_alike(case: Case) -> Remarks:
     """That is right where ranks share a batch, as in tensor parallelism, but then no filter is by rank."""
     if 0 < (ranks := case.setup.ranks) < (size := case.facts.world_size):
         yield explains(
-            f"The job has {size} ranks but divides the dataset by {ranks}, so they read alike.",
+            f"The job has {size} ranks but divides the dataset by {ranks}, so they read alike, or one "
+            "reads for all.",
             "unless they need the same samples, no world_size= or filter by rank: the dataset divides itself",
             case.cause == "filter",
         )
