@@ -162,7 +162,7 @@ def test_a_table_of_very_many_columns_is_named_for_its_parsing(tmp_path, name):
 def test_progressive_jpegs_are_named_only_if_they_are_most(tmp_path, name, every):
     for number in range(64):
         Image.new("RGB", (32, 32)).save(tmp_path / f"{number:02}.jpg", progressive=number % every == 0)
-    dataset = StreamingDataset(tmp_path, name=name)
+    dataset = StreamingDataset(tmp_path, name=name, format="files")
     dataset = dataset.map(lambda sample: delayed(0.02, shardscope.images.load(sample["jpg"], 16)))
     assert ("are progressive" in str(verdict_on(dataset, name))) == (every == 1)
 

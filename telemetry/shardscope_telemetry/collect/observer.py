@@ -21,18 +21,17 @@ from shardscope_telemetry.collect.cores import Cores
 from shardscope_telemetry.collect.forgetting import Forgetting
 from shardscope_telemetry.collect.loops import Loops
 from shardscope_telemetry.collect.recent import Recent
+from shardscope_telemetry.collect.reported import findings_in
 from shardscope_telemetry.collect.stretches import Stretch
 from shardscope_telemetry.collect.usage import Usage
 from shardscope_telemetry.findings import Finding, Findings, Kind
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.steps import StepLog, Steps
-from shardscope_telemetry.wire.messages import ProcessState, Report, SpanRecord
+from shardscope_telemetry.wire.messages import ProcessState, Report
 from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import FIRST, Producer, Wait, live
 
 _STORE_STAGES = ("storage", "credentials")
-_FAILURES = (metrics.RETRY.name, metrics.CREDENTIALS_REFRESH.name)
-_MOST_CHARACTERS = 300
 _BRIEF_SECONDS, _PAUSES_SECONDS = 0.03, 5.0
 
 
@@ -194,32 +193,8 @@ class Observer:
             if each.pid == report["pid"]:
                 url = next((own["url"] for own in report["activities"] if own["stage"]), "")
                 self.kept.add(Finding("busy", each.dataset, worked, time.time(), each.number, url))
-        for fields in report["findings"]:
-            self.kept.add(Finding(*fields))
-        for span in report["spans"]:
-            if span["name"] == metrics.WORKER_RESTART.name:
-                self.kept.add(_death(span))
-            elif span["name"] in _FAILURES and (error := span["attributes"].get("cause") or span["error"]):
-                dataset, url = (str(span["attributes"].get(name, "")) for name in ("dataset", "url"))
-                text = str(error)[:_MOST_CHARACTERS]
-                self.kept.add(
-                    Finding("failure" if url else "key_failure", dataset, 0, time.time(), detail=text)
-                )
-        for found in self._forgetting.take(report):
+        for found in (*findings_in(report), *self._forgetting.take(report)):
             self.kept.add(found)
-        for note in report["notes"]:
-            if (
-                note["level"] == "warning"
-                and "dataset" in note["attributes"]
-                and note["message"] != metrics.SKIPPED_A_SAMPLE
-            ):
-                dataset, text = str(note["attributes"]["dataset"]), note["message"][:_MOST_CHARACTERS]
-                self.kept.add(Finding("warning", dataset, 0, time.time(), detail=text))
-        if bad := next(
-            (each for each in report["notes"] if each["message"] == metrics.SKIPPED_A_SAMPLE), None
-        ):
-            dataset, error = (str(bad["attributes"].get(name)) for name in ("dataset", "cause"))
-            self.kept.add(Finding("bad_sample", dataset, 0, time.time(), detail=error[:_MOST_CHARACTERS]))
 
     def _book(self, dataset: str, pieces: list[tuple[int, float, Sight]], booking: Booking) -> None:
         by_sight, main = defaultdict[Sight, float](float), dict[Sight, str]()
@@ -293,12 +268,3 @@ def finding_of(kind: Kind, stretch: Stretch) -> Finding:
     producer = stretch.producer
     where = (producer.number, stretch.url, stretch.subject, stretch.line)
     return Finding(kind, producer.dataset, stretch.seconds, time.time(), *where, stretch.stage)
-
-
-def _death(span: SpanRecord) -> Finding:
-    get = span["attributes"].get
-    how = f"was killed by {get('signal')}" if get("signal") else f"exited with code {get('exit_code')}"
-    where = (int(get("dead_worker", 0)), str(get("url", "")), str(get("sample", "")))
-    return Finding(
-        "death", str(get("dataset")), float(get("memory_bytes", 0)), span["end"] / 1e9, *where, "", how
-    )

@@ -6,7 +6,6 @@ import io
 import math
 import re
 import threading
-from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ _PROGRESSIVE = (
     "Most of its JPEGs are progressive, which are slow to decode.",
     "baseline JPEGs: jpegtran converts them without loss",
 )
-_were_progressive: deque[bool] = deque([False] * 32, maxlen=32)
+_were_progressive: list[bool] = []
 MAX_SCANS = 1000  # of a progressive JPEG. Each is a pass over all pixels, and ten are usual
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -74,13 +73,7 @@ class Image:
     def pixels(self, view: View) -> Pixels:
         header, box = self._header, view.box.reduced(view.reduction)
         suits_a_gpu = not (header.picture or header.is_cmyk or header.is_progressive)
-        _were_progressive.append(header.is_progressive)
-        if (
-            header.is_progressive
-            and _were_progressive.count(True) > 24
-            and (own := stages.clock_in_a_stage())
-        ):
-            events.circumstance(own.dataset, "code", *_PROGRESSIVE)
+        _count_progressive(header.is_progressive)
         with stages.timed_in_a_stage("jpeg_decode") if suits_a_gpu else contextlib.nullcontext():
             with inputs.blaming_the_data("image"):
                 if (whole := header.picture or self._reduced.get(view.reduction)) is None:
@@ -105,6 +98,15 @@ def opened(data: Any) -> Image:
         with inputs.blaming_the_data("image"):
             image = _latest.image = Image(encoded, _header(encoded))
     return image
+
+
+def _count_progressive(is_progressive: bool) -> None:
+    """For the verdict. A few among many are of no matter."""
+    _were_progressive.append(is_progressive)
+    if len(_were_progressive) >= 32:
+        if sum(_were_progressive) > 24 and (own := stages.clock_in_a_stage()):
+            events.circumstance(own.dataset, "code", *_PROGRESSIVE)
+        _were_progressive.clear()
 
 
 def _header(data: bytes) -> _Header:
