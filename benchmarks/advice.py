@@ -108,7 +108,7 @@ def in_bursts(sample: Any) -> None:
 
 
 def large(_: Any) -> torch.Tensor:
-    return torch.zeros(1 << 20)
+    return torch.zeros(1 << 21)
 
 
 @contextlib.contextmanager

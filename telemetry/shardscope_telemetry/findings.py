@@ -173,7 +173,7 @@ class Ending(NamedTuple):
 
 # By their text, since torch raises RuntimeError for everything, and we do not import the loader's errors.
 _CAUSES_OF_ERRORS = {
-    "credentials": r"^CredentialsError",
+    "credentials": r"^(Credentials|Denied|KeysRefused)Error",
     "throttled": r"^UnavailableError.*(throttl|Slow ?Down|HTTP 429)",
     "outage": r"^UnavailableError",
     "shared_memory": r"^RuntimeError.*(workers are out of shared memory|</torch_)",  # a GPU has its own kind

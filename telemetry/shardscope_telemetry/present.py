@@ -136,7 +136,9 @@ class Past:
 
 def _mark(time: float, totals: Ledger, job: JobLoss | None, findings: Sequence[Finding]) -> _Mark:
     batches, stepped = (by_label(totals, each, "dataset") for each in (BATCHES, TRAINER_STEP))
-    steps = {name: (seconds, batches.get(name, 0.0)) for name, seconds in stepped.items()}
+    # Batches that the loop did no work on, as when it counts or skips them, are no steps.
+    idle = {labels["dataset"]: row[0] for labels, row in totals.select(TRAINER_STEP)}
+    steps = {name: (seconds, batches.get(name, 0.0) - idle[name]) for name, seconds in stepped.items()}
     return _Mark(time, totals, job, breakdown_of(totals, in_detail=False), steps, findings)
 
 
@@ -157,8 +159,7 @@ def _slowdown(marks: Sequence[_Mark]) -> tuple[_Mark | None, Slowdown | None]:
         (later[1] - earlier[1]) / (later[2] - earlier[2]) for earlier, later in itertools.pairwise(totals)
     ]
     for at, (mark, seconds, count) in enumerate(totals[:-_SLOW_PERIODS]):
-        before, more = seconds / count, totals[-1][2] - count
-        # A loop that did next to no work was skipping batches, or warming up.
+        before, more = seconds / max(count, 1), totals[-1][2] - count
         if min(count, more) >= _LEAST_STEPS and min(steps[at:]) > _SLOWER * before > _LEAST_STEP_SECONDS:
             return mark, Slowdown(mark.time, before, (totals[-1][1] - seconds) / more)
     return None, None

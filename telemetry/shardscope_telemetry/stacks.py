@@ -45,7 +45,11 @@ def users_line(frames: Sequence[Frame]) -> str:
     """The user's innermost line, and what it calls. Failing that, a library's that our code has called."""
     called = None
     for at, frame in enumerate(frames):
-        if not (_is_ours(frame[0]) or _is_library(frame[0])):
+        # Libraries make functions with exec(), as for a manager's proxies and for dataclasses.
+        is_made = frame[0] == "<string>" and has_users_code(
+            [e for e in frames[at + 1 : at + 2] if e[0] != frame[0]]
+        )
+        if not (_is_ours(frame[0]) or _is_library(frame[0]) or is_made):
             function = next(
                 (e[2] for e in frames[at:] if e[0] == frame[0] and e[2] not in _COMPREHENSIONS), frame[2]
             )

@@ -362,6 +362,25 @@ def test_skipping_to_resume_is_told_from_gathering_batches_for_a_step(tmp_path, 
     assert ("without working on them" in str(shardscope.diagnose(name, since=began))) == is_resuming
 
 
+def test_a_pass_that_only_counts_its_batches_is_told(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [80]), name=name).map(functools.partial(delayed, 0.01))
+    began, loader = shardscope.diagnose(name), DataLoader(dataset, 1, collate_fn=len)
+    count = sum(1 for _ in loader)
+    for _ in zip(range(count // 8), loader, strict=False):
+        time.sleep(0.01)
+    assert "batches without working on them" in str(shardscope.diagnose(name, since=began))
+
+
+def test_a_line_in_code_that_a_library_made_is_told_by_its_caller(tmp_path, name):
+    made = eval("lambda: time.sleep(0.15)")
+
+    def encode(sample):
+        return made()
+
+    found = verdict_on(StreamingDataset(write_numbers(tmp_path, [8]), name=name).map(encode), name)
+    assert " in encode" in found.verdict and "<string>" not in str(found)
+
+
 def test_the_time_of_a_sampler_counts_as_waiting(tmp_path, name):
     class Slow(list):
         def __iter__(self):

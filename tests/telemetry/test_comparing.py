@@ -72,6 +72,13 @@ def test_the_workers_of_two_loaders_are_not_held_against_each_other():
     assert Job().run(100, 0.5).verdict(findings=busy).workers_needed == 4
 
 
+def test_steps_after_a_pass_without_work_have_not_slowed():
+    job = Job().run(100)
+    for _ in range(1000):
+        job.ledger.add(catalogue.TRAINER_STEP, 1e-6, {"dataset": "train"})
+    assert "slowed" not in str(job.add(catalogue.BATCHES, 1000).run(100).verdict())
+
+
 def test_one_long_step_is_no_slowdown():
     assert "slowed" not in str(Job().run(HOUR).run(2, step=20).run(30).verdict())
 

@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+from shardscope.storage.failures import DeniedError
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
-from shardscope_telemetry.findings import Ending, Finding
+from shardscope_telemetry.findings import Ending, Finding, ending_of
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Past
@@ -235,6 +236,12 @@ def test_a_timeout_of_the_loader_is_no_hang_unless_a_worker_was_stuck():
     ending = Ending("failed", 100, "RuntimeError: DataLoader timed out after 2 seconds", "hang")
     found = judge(job.ledger, Facts([brief], {"train": job.setup}, ending))
     assert found.advice[0].startswith("a longer timeout=") and "0042" not in str(found)
+
+
+def test_a_denial_after_many_batches_is_put_on_what_has_changed():
+    ending = ending_of(DeniedError("Access to s3://bucket/7.tar was denied"), 100)
+    found = judge(Job().run(100).ledger, Facts(ending=ending))
+    assert found.cause == "credentials" and found.advice[0].startswith("finding what differs now")
 
 
 def test_a_stages_name_stays_text():

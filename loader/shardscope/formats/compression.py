@@ -116,7 +116,8 @@ def _inflate(
                         piece = member.decompress(data, _PIECE)
                 except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
                     raise CorruptDataError(
-                        f"{url} cannot be decompressed after offset {offset}: {error}. Replace the shard."
+                        f"{url} cannot be decompressed after offset {offset}: {error}. Read it again, "
+                        "since it may have been damaged on its way. If it fails alike, replace the shard."
                     ) from None
                 if piece:
                     plain += len(piece)

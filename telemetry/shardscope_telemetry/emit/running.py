@@ -94,7 +94,9 @@ class CodeClock:
             return
         fact = f"The kernel takes {share:.0%} or more of this code's CPU time"
         if faults < _MANY_FAULTS * kernel:
-            events.circumstance(dataset, "code", f"{fact}.", "fewer system calls, such as opening files")
+            events.circumstance(
+                dataset, "code", f"{fact}.", "fewer system calls, as for files or to other processes"
+            )
         elif names := ", ".join(sorted(name for name in os.environ if name.startswith("MALLOC_"))):
             fact += f", for page faults on fresh memory. The allocator is tuned by {names}."
             events.circumstance(dataset, "code", fact, "a run without those variables", explains=True)

@@ -89,6 +89,8 @@ class _Timer:
         self._received_step = 0  # the optimizer step of the batch in hand
         self._drew_on_another = False
         self._in_a_row = 0  # steps that did some work, until the loop has got going
+        before = _latest.get().get(dataset)
+        self._idle_before = before._steps.row[0] if before and before._in_a_row < _STEPS_IN_A_ROW else 0
         events.set_gauge(TRAINER_WAITING, self.current_wait, self, dataset=dataset)
         events.set_gauge(TRAINER_STEPPING, self.current_step, self, dataset=dataset)
 
@@ -251,6 +253,10 @@ class _Timer:
         if self._in_a_row == _STEPS_IN_A_ROW and (skipped := self._steps.row[0]) >= _MANY_SKIPPED:
             fact = f"The loop took the first {skipped:,.0f} batches of a pass without working on them."
             change = "if it skips them to resume, load_state_dict(), which need not read what came before"
+            events.circumstance(self._dataset, "loop", fact, change)
+        elif self._in_a_row == _STEPS_IN_A_ROW and self._idle_before >= _MANY_SKIPPED:
+            fact = f"The loop took a pass of {self._idle_before:,.0f} batches without working on them."
+            change = "if it counts them, len(loader), which shardscope index makes known"
             events.circumstance(self._dataset, "loop", fact, change)
 
     def _charge(self) -> float:

@@ -58,7 +58,11 @@ def keys(case: Case) -> Remarks:
         yield advise(f"{change}: the log has each failed refresh and its cause", case.if_cured())
         return
     if facts.ending and facts.ending.cause == "credentials":
-        return  # the error says what to mend
+        if facts.ending.error.startswith("Denied") and (batches := case.whole.total(metrics.BATCHES)):
+            fact = f"It had read {batches:,.0f} batches before it was refused."
+            change = "finding what differs now: whose keys these are, the policy, or this object's encryption"
+            yield Remark(fact, change, "names")
+        return  # the error says the rest
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.
     if refused := case.whole.total(metrics.RETRIES, reason="auth"):
         yield names(f"The store refused the keys of {counted(refused, 'request')} before any stated expiry.")

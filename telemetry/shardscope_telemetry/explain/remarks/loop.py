@@ -90,7 +90,7 @@ def _in_steps(ledger: Ledger, facts: Facts) -> Iterator[tuple[float, str]]:
         held -= max(job.lost - ledger.total(metrics.TRAINER_WAIT), 0.0)
         if (share := held / seen) >= _NEEDLESS_SHARE:
             text = f"Collectives take {share:.0%} of the steps, and no one rank holds them up"
-            yield share, f"{text}. {_spread(ledger) or 'They are too many or too large for the link.'}"
+            yield share, f"{text}. {_spread(ledger) or 'They are many or large.'}"
 
 
 def _spread(ledger: Ledger) -> str:

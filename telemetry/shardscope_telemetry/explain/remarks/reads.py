@@ -15,7 +15,8 @@ from shardscope_telemetry.vitals import readings_of, sized
 SMALL_OBJECT_BYTES = 256 << 10
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
-_QUEUED_TIMES, _WASTEFUL_TIMES = 10, 5
+_QUEUED_TIMES, _WASTEFUL_TIMES = 10, 10
+_SLOW_RATE = 5e6  # bytes a second
 _READING = ("first_byte", "body", "storage")
 _UNEVEN = "Some requests are answered far later than the rest, whatever their object."
 _WHAT_SERVES = (
@@ -54,6 +55,10 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     setup, is_latency = case.setup, case.activity == "first_byte"
     size = ledger.total(metrics.READ_BYTES, source="store") / max(ledger.total(metrics.STREAMS), 1)
     room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
+    if not is_latency and 0 < (rate := readings_of(ledger).get("rate", 0)) < _SLOW_RATE:
+        yield names(
+            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
+        )
     if not is_latency:
         yield from _fewer_bytes(case, ledger)
     if setup.reads_all_columns and not is_latency:

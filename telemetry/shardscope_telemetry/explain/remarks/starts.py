@@ -21,7 +21,7 @@ _CURES = {
 
 def start(case: Case) -> Remarks:
     setup, activity = case.setup, case.activity
-    if activity == "open" and (latency := case.readings.get("latency", 0.0)) > FAR_SECONDS:
+    if activity == "open" and (latency := case.readings.get("latency", 0.0)) > 2 * FAR_SECONDS:
         fact = f"The store is slow to answer, with a mean of {brief(latency)} to the first byte."
         yield Remark(
             fact, "a store that answers sooner: look at its distance and load, and at any mirror", "names"
@@ -94,5 +94,8 @@ def _of_one(case: Case) -> Remark:
     fact = "Most of the waiting was for the first batch, and so comes once a pass."
     if case.cause == "bandwidth" or code.first_calls(case):
         return names(fact)
-    less = "a smaller size=, if it is a map_batches" if case.part.name else "a lower shuffle_bytes="
-    return explains(fact, f"if a quick start matters, {code.cheaper(case, case.part)}; or {less}")
+    return explains(
+        f"{fact} No batch comes until a shuffle window, and a span of map_batches, bucket or pack, is done.",
+        f"if a quick start matters, a lower shuffle_bytes=, size= or block_bytes=; "
+        f"or {code.cheaper(case, case.part)}",
+    )
