@@ -171,6 +171,7 @@ def test_no_buffer_waits_for_the_garbage_collector(tmp_path, name):
         count, options = write(tmp_path / name, name)
     dataset = StreamingDataset(tmp_path / name, shuffle=True, **options)
     gc.collect()
+    gc.freeze()  # what the threads of earlier tests let go of meanwhile is not this dataset's
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         assert len(list(dataset)) == count
@@ -178,4 +179,5 @@ def test_no_buffer_waits_for_the_garbage_collector(tmp_path, name):
         assert not [each for each in gc.garbage if type(each) is memoryview]
     finally:
         gc.set_debug(0)
+        gc.unfreeze()
         gc.garbage.clear()

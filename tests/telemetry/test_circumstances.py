@@ -111,8 +111,9 @@ def test_code_whose_time_goes_to_page_faults_is_told_so(tmp_path, name):
             with mmap.mmap(-1, 1 << 20) as fresh:
                 fresh[::4096] = bytes(256)
 
-    dataset = StreamingDataset(write_numbers(tmp_path, [24]), name=name).map(touch)
-    assert "for page faults" in str(verdict_on(dataset, name))
+    # In a worker, since the kernel's figures for this thread have the earlier tests in them.
+    dataset = StreamingDataset(write_numbers(tmp_path, [40]), name=name).map(touch)
+    assert "for page faults" in str(verdict_on(dataset, name, num_workers=1))
 
 
 def test_steps_that_wait_for_a_core_are_told_so(tmp_path, name):
