@@ -117,7 +117,7 @@ def _with_forecast(remark: Remark, case: Case) -> str:
     change, left = remark.change, remark.left
     if left is None or not case.found.share:
         return change
-    now = case.forecast.waiting()
+    now = case.waiting
     if left * (1 - now) > (1 - _LEAST_GAIN) * now * (1 - left):  # as seconds, for the same steps
         return ""
     if left >= 0.95:  # as in a loop that does no work, however quick the loader is

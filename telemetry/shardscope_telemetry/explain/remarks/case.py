@@ -24,6 +24,8 @@ class Case:
         setup = facts.setup(whole)
         self.is_ours, self.forecast = setup is not None, Forecast(basis, setup)
         self.setup = setup or LoaderSettings()  # the defaults, which no check finds fault with
+        self.waiting = self.forecast.waiting()  # as a share, with nothing changed
+        self.buffered = max(self.setup.workers, 1) * self.setup.budget_bytes  # read, and perhaps not used yet
 
     def if_cured(self) -> float:
         """The share of waiting that would be left without the cause."""

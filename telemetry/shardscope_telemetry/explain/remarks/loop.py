@@ -27,12 +27,12 @@ _NEEDLESS = {
 }
 
 
-class Trouble(NamedTuple):
+class LoopCost(NamedTuple):
     share: float  # of the time
     sentence: str
 
 
-def placed_among(told: list[Remark], case: Case, found: list[Trouble]) -> list[Remark]:
+def placed_among(told: list[Remark], case: Case, found: list[LoopCost]) -> list[Remark]:
     """The verdict is the largest item, whether the loader or the loop itself holds it."""
     own, job, blame = [*(each.sentence for each in found), *_lines(case.facts)], case.view.job, case.found
     waiting, is_ordinary = max(case.view.lost.share, job.share if job else 0), case.cause in ORDINARY
@@ -46,11 +46,11 @@ def placed_among(told: list[Remark], case: Case, found: list[Trouble]) -> list[R
     return [*told, *map(Remark, own if found or (is_ordinary and waiting < 0.5) else ())]
 
 
-def troubles(ledger: Ledger, facts: Facts) -> list[Trouble]:
+def troubles(ledger: Ledger, facts: Facts) -> list[LoopCost]:
     """The costliest first."""
     stepped = ledger.total(metrics.TRAINER_STEP)
     timed = stepped + ledger.total(metrics.TRAINER_WAIT)
-    found = [Trouble(share * stepped / (timed or 1), text) for share, text in _in_steps(ledger, facts)]
+    found = [LoopCost(share * stepped / (timed or 1), text) for share, text in _in_steps(ledger, facts)]
     between = facts.all("between_line")[:KEPT]
     seconds = sum(each.value for each in between)
     if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
@@ -59,7 +59,7 @@ def troubles(ledger: Ledger, facts: Facts) -> list[Trouble]:
             f"Another {words.lasting(seconds)}, or {share:.0%} of all the time, passed in your own code "
             f"before or between passes, at {shares(between)}."
         )
-        found.append(Trouble(share, text))
+        found.append(LoopCost(share, text))
     return sorted(found, reverse=True)
 
 

@@ -55,20 +55,12 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     setup, is_latency = case.setup, case.activity == "first_byte"
     size = ledger.total(metrics.READ_BYTES, source="store") / max(ledger.total(metrics.STREAMS), 1)
     room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
-    if not is_latency and 0 < (rate := readings_of(ledger).get("rate", 0)) < _SLOW_RATE:
-        yield names(
-            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
-        )
     if not is_latency:
-        yield from _fewer_bytes(case, ledger)
-    if setup.reads_all_columns and not is_latency:
-        yield advise(
-            "columns=[...] with only those that training uses, if it leaves any out: all are fetched now"
-        )
+        yield from _slow_transfers(case, ledger)
     at_once = max(min(setup.connections or math.inf, room), 1)
     are_few = at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4)
     if are_few:
-        too_slow = 1 / max(1 - case.forecast.waiting(), 0.01)
+        too_slow = 1 / max(1 - case.waiting, 0.01)
         wanted = min(math.ceil(2 * too_slow * at_once), _MOST_CONNECTIONS)
         change = _with_room(setup, setup.connections and max(wanted, setup.connections), wanted, size)
         change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
@@ -85,14 +77,22 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
         yield advise(change, case.if_costing(0, *_READING))
 
 
-def _fewer_bytes(case: Case, ledger: Ledger) -> Remarks:
-    read, given = ledger.total(metrics.READ_BYTES), case.basis.total(metrics.BATCH_BYTES)
-    read -= max(case.setup.workers, 1) * case.setup.budget_bytes  # which may still wait in the workers
+def _slow_transfers(case: Case, ledger: Ledger) -> Remarks:
+    readings = readings_of(ledger)
+    if 0 < (rate := readings.get("rate", 0)) < _SLOW_RATE:
+        yield names(
+            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
+        )
+    read, given = ledger.total(metrics.READ_BYTES) - case.buffered, case.basis.total(metrics.BATCH_BYTES)
     if is_wasteful := read > _WASTEFUL_TIMES * given > 0:
         yield names(f"It reads {read / given:,.0f} times the bytes that reach the trainer, or more.")
-    if (stored := readings_of(ledger).get("stored", 0)) > SMALL_OBJECT_BYTES or is_wasteful:
+    if (stored := readings.get("stored", 0)) > SMALL_OBJECT_BYTES or is_wasteful:
         change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
         yield advise(f"{change}: at half the size", case.if_costing(0.5, *_READING))
+    if case.setup.reads_all_columns:
+        yield advise(
+            "columns=[...] with only those that training uses, if it leaves any out: all are fetched now"
+        )
 
 
 def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:

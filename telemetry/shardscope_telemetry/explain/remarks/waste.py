@@ -106,7 +106,7 @@ def unused_bytes(case: Case) -> Remarks:
             case.cause == "bandwidth" or case.activity in ("parse", "decompress", "hash"),
         )
     used = case.whole.total(metrics.SAMPLES) * setup.chosen_sample_bytes
-    if used and read - max(setup.workers, 1) * setup.budget_bytes > _WASTEFUL_TIMES * used:
+    if used and read - case.buffered > _WASTEFUL_TIMES * used:
         yield explains(
             f"It has read {read / used:,.0f} times the bytes of the samples that it gave: one that a "
             "sampler, a selection or a join asks for out of order comes with its whole row group or "
