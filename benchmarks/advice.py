@@ -180,6 +180,7 @@ def workers(found: re.Match[str]) -> dict[str, Any]:
 CALM = {"trouble": Job().trouble}
 PERSISTENT = {"persistent_workers": True}
 FAR = Job(faults=Faults(latency=0.15), read_ahead=shardscope.ReadAhead(connections=1))
+SLOW_LINES = Job(faults=Faults(rate=1e5), sample_bytes=10_000, step=0.005, counts_start=True)
 SLOW_START = {"worker_init_fn": delay(0.7)}
 CASES = {
     "workers": Case(Job(transform=delay(0.017)), r"(\d+) workers would", workers),
@@ -232,19 +233,19 @@ CASES = {
         lambda _: CALM,
     ),
     "connections": Case(FAR, r"connections=(\d+)", read_ahead),
-    "slow-lines": Case(
-        Job(faults=Faults(rate=1e5), sample_bytes=10_000, step=0.005, counts_start=True),
-        r"add up.*connections=(\d+)",
-        read_ahead,
+    "slow-lines": Case(SLOW_LINES, r"add up.*connections=(\d+)", read_ahead),
+    "cache": Case(
+        replace(SLOW_LINES, epochs=2), "cache_dir=", lambda _: {"cache": True, "unmeasured_epochs": 1}
     ),
-    "cache": Case(FAR, "cache_dir=", lambda _: {"cache": True, "unmeasured_epochs": 1}),
     "cache-disk": Case(
         Job(cache=True, trouble=slow_cache_disk, counts_start=True), "on a faster disk", lambda _: CALM
     ),
     "name-server": Case(
         Job(trouble=slow_name_server, counts_start=True), "a quicker name server", lambda _: CALM
     ),
-    "region": Case(FAR, "same region", lambda _: {"faults": Faults(latency=0.01)}),
+    "region": Case(
+        replace(FAR, sample_bytes=40_000), "same region", lambda _: {"faults": Faults(latency=0.01)}
+    ),
     "throttled": Case(
         Job(trouble=throttling, read_ahead=shardscope.ReadAhead(connections=16), counts_start=True),
         r"fewer connections.*connections=(\d+)",

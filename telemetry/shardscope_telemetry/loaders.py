@@ -1,7 +1,7 @@
 """What a rank knows of its loaders, by the name of their dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope_telemetry.process import PerProcess
@@ -35,6 +35,8 @@ class LoaderSettings(NamedTuple):
     steps_before: int = 0  # of the latest pass, if it resumed
     passes: int = 1  # so far
     writes: bool = False  # the samples go to `dataset.write()`, and to no trainer
+    # A stage that takes in many batches' samples before it gives any, and the argument that says how many.
+    gathering: Sequence[str] = ()
 
 
 class Loaders:

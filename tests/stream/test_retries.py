@@ -160,6 +160,23 @@ def test_a_shard_that_is_deleted_after_the_listing_is_no_mistyped_name(store):
         list(dataset)
 
 
+def test_a_shard_that_is_denied_after_the_listing_calls_for_no_other_way_of_access(store):
+    store.put("s3://bucket/train/a.jsonl", b"1\n")
+    dataset = shardscope.StreamingDataset("s3://bucket/train/")
+    store.script("s3://bucket/train/a.jsonl", *[403] * 5)
+    with pytest.raises(shardscope.CredentialsError, match="whose keys are in use now") as raised:
+        list(dataset)
+    assert "anonymous" not in str(raised.value)
+
+
+def test_a_file_that_changes_on_a_web_server_may_be_servers_that_disagree(store):
+    store.put("s3://bucket/train/a.jsonl", b"1\n")
+    dataset = shardscope.StreamingDataset(f"{store.endpoint}/bucket/train/a.jsonl")
+    store.put("s3://bucket/train/a.jsonl", b"2\n")
+    with pytest.raises(shardscope.ObjectChangedError, match="servers behind that address disagree"):
+        list(dataset)
+
+
 @pytest.mark.parametrize(("query", "advice"), [("", "headers="), ("?Signature=abc", "sign it again")])
 def test_advice_on_a_refusal_goes_by_whether_the_url_is_signed(store, query, advice):
     store.put(URL, DATA)

@@ -402,6 +402,12 @@ def test_the_batches_that_seek_skips_count_as_waiting(tmp_path, name):
     assert found.verdict.startswith("Waiting on seek()") and "load_state_dict" in found.advice[0], str(found)
 
 
+def test_a_stage_that_gathers_many_batches_is_named_for_its_bursts(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [200]), name=name)
+    found = verdict_on(dataset.map_batches(functools.partial(delayed, 1.2), 200, name="tokenize"), name)
+    assert "tokenize (size=200)" in found.verdict and found.advice[0].startswith("a lower size="), str(found)
+
+
 def test_workers_that_partitions_leave_unused_are_told(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name, partitions=1)
     found = verdict_on(dataset.map(functools.partial(delayed, 0.2)), name, num_workers=2)
@@ -514,3 +520,10 @@ def test_a_worker_that_is_paused_is_not_taken_for_slow_code(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [1]), name=name).map(pausing)
     parts = verdict_on(dataset, name, num_workers=1).whole.parts
     assert sum(seconds for part, seconds in parts.items() if part.activity == "paused") > 1, parts
+
+
+@pytest.mark.parametrize(("wanted", "hint"), [("jpg", "may call that field 'jpeg'"), ("txt", "lie apart")])
+def test_a_missing_field_is_held_against_those_that_the_sample_has(tmp_path, wanted, hint):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([{"__key__": "0", "jpeg": b"1"}]))
+    with pytest.raises(shardscope.TransformError, match=hint):
+        list(StreamingDataset(tmp_path).map(lambda sample: sample[wanted]))

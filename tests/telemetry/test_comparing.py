@@ -107,8 +107,9 @@ def verdicts_of(jobs, findings):
 
 def test_every_rank_is_told_how_the_slowest_differs():
     jobs = [requests(Job(), 100, 0.01).run(100), requests(Job(), 100, 0.3).run(100, 0.5, LATENCY)]
-    for found in verdicts_of([*jobs, jobs[0]], [()] * 3):
+    for found in (verdicts := verdicts_of([*jobs, jobs[0]], [()] * 3)):
         assert "Rank 1 differs from the rest: 300 ms to the first byte (others: 10 ms)." in found.verdict
+    assert verdicts[1].advice[0].startswith("finding what differs on this rank")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
 def test_a_slow_first_batch_is_no_reason_for_more_workers():
     job = Job().run(30, 1, AUGMENT, step=30).run(60)
     found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])
-    assert "comes once a pass" in found.verdict and len(found.advice) == 1 and found.workers_needed is None
+    assert "comes once a pass" in found.verdict and not found.advice and found.workers_needed is None
 
 
 @pytest.mark.parametrize("workers", [4, 32])

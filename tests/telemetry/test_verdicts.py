@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from shardscope import TransformError
 from shardscope.storage.failures import DeniedError
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
@@ -93,7 +94,7 @@ def test_once_a_loss_is_over_the_verdict_turns_to_the_steps():
 def test_a_loop_that_loses_more_than_the_loader_leads_the_verdict():
     found = Job().run(100, 0.1).run(30, 0.1, step=3).verdict(findings=lines_seen("step_line", 40))
     assert re.match("Steps have slowed.*a.py:0.*Waiting on augment 10%", found.verdict)
-    assert found.advice[0].startswith("first, the loop's own time") and "workers would" in found.advice[1]
+    assert found.advice[0].startswith("the loop's own time") and "workers would" in found.advice[1]
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])
@@ -102,12 +103,25 @@ def test_a_small_loss_is_told_beside_the_lines_that_take_the_rest_of_the_time(sh
     assert ("The steps' time went to a.py:0" in found.verdict) == (share < 0.1)
 
 
-def test_cheaper_code_is_advised_before_a_larger_machine():
-    job = Job().run(100, 0.75).add(catalogue.CORES, 2).add(catalogue.WORKER_CPU, 200)
-    cheaper, cores = job.verdict().advice
-    assert cheaper.startswith("a cheaper augment") and cores.startswith(
-        "8 cores for this rank, with 8 workers"
+def test_cheaper_code_is_advised_where_it_fills_the_cores_and_their_number_is_told():
+    found = Job().run(100, 0.75).add(catalogue.CORES, 2).add(catalogue.WORKER_CPU, 200).verdict()
+    (cheaper,) = found.advice
+    assert cheaper.startswith("a cheaper augment") and "8 cores for this rank, with 8 workers" in str(found)
+
+
+@pytest.mark.parametrize("queued", [0, 60])
+def test_more_workers_are_not_advised_where_they_already_queue_for_a_core(queued):
+    job = Job().run(100, 0.5).add(catalogue.CORES, 2).add(catalogue.WORKER_CPU, 100)
+    assert ("workers would" in str(job.add(catalogue.WORKER_QUEUED, queued).verdict())) == (not queued)
+
+
+@pytest.mark.parametrize("part", [AUGMENT, LATENCY, LATENCY | {"activity": "body"}, OUTAGE, STARTUP])
+def test_advice_is_the_best_change_and_at_most_one_more_with_a_forecast(part):
+    job = Job(passes=3, connections=2).run(100, 0.6, part)
+    _, *more = (
+        job.add(catalogue.STREAMS, 1000).add(catalogue.READ_BYTES, 1e5, source="store").verdict().advice
     )
+    assert len(more) <= 1 and all("should leave" in each for each in more)
 
 
 @pytest.mark.parametrize(("late", "is_named"), [(3, True), (50, False)])
@@ -187,8 +201,8 @@ def test_a_far_store_calls_for_connections_only_where_the_user_has_set_them(conn
 def test_slow_transfers_may_be_a_full_link_or_too_few_reads_at_once():
     job = Job(budget_bytes=14 << 20, window_bytes=8 << 20).run(100, 0.5, LATENCY | {"activity": "body"})
     job.add(catalogue.STREAMS, 1000).add(catalogue.READ_BYTES, 1000 << 17, source="store")
-    link, reads = job.verdict().advice[:2]
-    assert "a faster link" in link
+    (reads,) = job.verdict().advice
+    assert reads.startswith("shardscope doctor")
     assert "connections add up" in reads and "connections=64, budget_bytes=24 << 20" in reads
 
 
@@ -241,7 +255,15 @@ def test_a_timeout_of_the_loader_is_no_hang_unless_a_worker_was_stuck():
 def test_a_denial_after_many_batches_is_put_on_what_has_changed():
     ending = ending_of(DeniedError("Access to s3://bucket/7.tar was denied"), 100)
     found = judge(Job().run(100).ledger, Facts(ending=ending))
-    assert found.cause == "credentials" and found.advice[0].startswith("finding what differs now")
+    assert found.cause == "credentials" and "100 batches before it was refused" in found.verdict
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+def test_an_error_in_a_later_pass_is_not_put_on_its_sample_alone(passes):
+    ending = ending_of(TransformError("Sample '7' of s3://bucket/7.tar failed in the stage 'crop'"), 100)
+    job = Job(passes=passes).run(100)
+    found = judge(job.ledger, Facts(setups={"train": job.setup}, ending=ending))
+    assert ("pass 4 over the data" in found.verdict) == (passes > 1)
 
 
 def test_a_stages_name_stays_text():
@@ -288,10 +310,23 @@ def test_a_short_job_that_turned_bad_says_since_when_and_forecasts_nothing_worse
 
 
 @pytest.mark.parametrize("reads_all", [False, True])
-def test_columns_are_named_where_all_are_fetched_and_a_cache_is_for_later_epochs(reads_all):
-    advice = Job(reads_all_columns=reads_all).run(100, 0.5, LATENCY | {"activity": "body"}).verdict().advice
-    assert advice[0].startswith("columns=") == reads_all
-    assert re.match("cache_dir=.*only from the second epoch", advice[-1])
+@pytest.mark.parametrize("given", [4e9, 2e10])
+def test_columns_are_named_where_all_are_fetched_and_few_reach_the_trainer(reads_all, given):
+    job = Job(reads_all_columns=reads_all).run(100, 0.5, LATENCY | {"activity": "body"})
+    job.add(catalogue.READ_BYTES, 2e10, source="store").add(catalogue.BATCH_BYTES, given, kind="arrays")
+    assert job.verdict().advice[0].startswith("columns=") == (reads_all and given < 1e10)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_cache_is_advised_only_once_the_data_is_read_again(passes):
+    assert ("cache_dir=" in str(Job(passes=passes).run(100, 0.5, LATENCY).verdict())) == (passes > 1)
+
+
+@pytest.mark.parametrize(("passes", "cause"), [(1, "none"), (3, "slow_stage")])
+def test_a_short_wait_for_the_only_first_batch_is_no_steady_loss(passes, cause):
+    job = Job(passes=passes).run(1.5, 1).run(4)
+    found = judge(job.run(4).ledger, Facts([Finding("first_batch", "train", 1.5, 2)], {"train": job.setup}))
+    assert found.cause == cause and ("on its first batch" in found.verdict) == (passes == 1)
 
 
 @pytest.mark.parametrize("failed", [0, 2])

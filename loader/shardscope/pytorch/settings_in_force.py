@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 from shardscope.formats.columnar.parquet import Parquet
 from shardscope.pipeline.nodes.tree import Tree
 from shardscope.pipeline.spec.definition import Pipeline
+from shardscope.pipeline.stages.bucketing import Bucket
+from shardscope.pipeline.stages.mapping import MapBatches
 from shardscope.pipeline.stages.subset import Subset
 from shardscope.plan.deal import Job
 from shardscope.pytorch.probes import note_options
@@ -17,7 +19,7 @@ from shardscope_telemetry.emit import trainer
 from shardscope_telemetry.loaders import LoaderSettings
 
 _SLOW_CODECS = ("gz", "bz", "bz2", "xz")  # also as in .tgz
-_FILES_SIZED = 64
+_FILES_SIZED, _MANY_BATCHES = 64, 4
 
 
 def describe(loader: DataLoader[Any], tree: Tree, job: Job, steps_before: int) -> None:
@@ -31,6 +33,7 @@ def describe(loader: DataLoader[Any], tree: Tree, job: Job, steps_before: int) -
         steps_may_differ=job.layout.uneven == "keep",
         steps_before=steps_before,
         readers_a_shard=_readers_a_shard(tree, job),
+        gathering=_gathering(tree.pipeline, job.layout.batch_size),
     )
     trainer.describe(name, setup)
     note_options(loader, name)
@@ -82,6 +85,15 @@ def _readers_a_shard(tree: Tree, job: Job) -> float:
     if others or not files or (pieces > len(files) and not files[0].url.endswith((*_SLOW_CODECS, "zst"))):
         return 0.0
     return job.layout.partitions / len(files)
+
+
+def _gathering(pipeline: Pipeline, batch_size: int) -> tuple[str, ...]:
+    for stage in (stage for each in pipeline.walk() for stage in each.stages):
+        if isinstance(stage, Bucket):
+            return stage.name, "block_bytes="
+        if isinstance(stage, MapBatches) and stage.size > _MANY_BATCHES * batch_size:
+            return f"{stage.name} (size={stage.size})", "size="
+    return ()
 
 
 def _split_share(pipeline: Pipeline) -> float:

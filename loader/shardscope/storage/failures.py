@@ -25,6 +25,11 @@ _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 _THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "OperationTimedOut")
 _WRONG_KEYS = ("SignatureDoesNotMatch", "InvalidTokenId", "InvalidAccessKeyId")
 _TRUST = "the store's present certificate in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE, if that is sound"
+_FIRST_ACCESS = (
+    "Check the keys' permissions and the name: without list permission a missing key looks the same. "
+    "A public bucket may need anonymous=True, and some need requester_pays=True."
+)
+_LATER_ACCESS = "It was listed or indexed, so check whose keys are in use now, and whether they may read it."
 
 # The first match wins, so the specific come before the general.
 _REASONS: tuple[tuple[str, tuple[type[BaseException], ...]], ...] = (
@@ -104,10 +109,7 @@ def from_status(
         return refused
     if status in (401, 403):
         if url.startswith("s3://"):
-            advice = (
-                "Check the keys' permissions and the name: without list permission a missing key looks the "
-                "same. A public bucket may need anonymous=True, and some need requester_pays=True."
-            )
+            advice = _FIRST_ACCESS
         elif "?" in url:
             advice = "A signed URL is refused once it expires: sign it again, for longer than the job lasts."
         else:
@@ -136,7 +138,12 @@ def changed(url: str) -> ObjectChangedError:
     )
 
 
-def gone(url: str) -> NotFoundError:
+def of_a_known_object(error: Exception, url: str) -> Exception:
+    """The usual advice is about the name and the way of access, which were right when it was found."""
+    if type(error) is DeniedError:
+        return DeniedError(str(error).replace(_FIRST_ACCESS, _LATER_ACCESS))
+    if type(error) is not NotFoundError:
+        return error
     return NotFoundError(
         f"{public_url(url)} was there when it was listed or indexed, and does not exist now. Restore it, and "
         "look for what deletes or moves objects, such as a lifecycle rule or a clean-up job."

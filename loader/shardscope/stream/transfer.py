@@ -3,7 +3,6 @@
 import time
 from typing import NoReturn
 
-from shardscope.errors import NotFoundError
 from shardscope.storage import failures
 from shardscope.storage.base import Attempt, Body, ObjectInfo, Readable, Response, TransientError
 from shardscope.stream import encodings, tuning
@@ -75,8 +74,7 @@ class Transfer(Operation):
         self.finish("ok" if is_complete else "cancelled")
 
     def _fail(self, error: Exception) -> NoReturn:
-        was_there = type(error) is NotFoundError and self.info.size is not None
-        super()._fail(failures.gone(self.url) if was_there else error)
+        super()._fail(error if self.info.size is None else failures.of_a_known_object(error, self.url))
 
     def _learn(self, info: ObjectInfo) -> None:
         asked, size = self._asked_end, info.size

@@ -36,11 +36,11 @@ class Loops:
         # Code that holds the GIL delays this look, and is still at the same line when it lets go.
         seconds, self._looked_at = now - self._looked_at, now
         trainers = {each.thread: each for each in producers if each.thread and each.stepping()}
+        # Before anything that lets go of the GIL, or the loop would have moved on to where it next blocks.
+        lines = [_line(thread, "step_line", each.dataset, seconds) for thread, each in trainers.items()]
         apart = self._part_of(seconds, now) if trainers else {}
-        for thread, trainer in trainers.items():
-            self._kept.add(
-                seen := _line(thread, "step_line", trainer.dataset, max(seconds - sum(apart.values()), 0.0))
-            )
+        for seen, trainer in zip(lines, trainers.values(), strict=True):
+            self._kept.add(seen._replace(value=max(seconds - sum(apart.values()), 0.0)))
             if lasted := trainer.long_step():
                 self._kept.add(seen._replace(kind="long_step", value=lasted))
             for name in (name for name in apart if apart[name] > 0):

@@ -25,7 +25,7 @@ ORDINARY = (
 _NAMED_BY_PART = ("slow_stage", "startup", "connecting")
 _OF_ONE_SOURCE = ("bandwidth", "throttled", "outage", "retries", "credentials", "slow_stage")
 # A loss that came once, or is brief, must be a greater share of the time than a steady one.
-_ONCE_SHARE, _BRIEF_SHARE, _BRIEF_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 1.0, 0.5
+_ONCE_SHARE, _BRIEF_SHARE, _BRIEF_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 2.5, 0.5
 _DIFFERS = 1.25  # times
 
 
@@ -86,7 +86,7 @@ def largest(view: View, facts: Facts) -> Blame:
     setup = facts.setup(view.ledger)
     starts_again = setup is None or setup.passes > 1
     steady = [e for e in found if not e.is_over and (e.cause != "startup" or (e.spell and starts_again))]
-    seconds = sum(lost.causes[each.cause] for each in steady)
+    seconds = min(sum(lost.causes[each.cause] for each in steady), lost.lost - facts.first_wait(view.ledger))
     is_steady = bool(steady) and is_noticeable(seconds, seconds / lost.seconds)
     if is_steady and facts.is_running and lost.share_of(steady[0].cause) >= NOTICEABLE_SHARE:
         return steady[0]

@@ -21,6 +21,7 @@ _STEADY = (
     "shared_memory",
 )
 _NO_WORK = ("receive", "run_queue", "paused", "startup")
+_CROWDED = 0.15  # of the time in which workers are busy, they queue for a core as well
 _IDLE_LOOP_WORKERS = 100  # a loop that needs more to keep it fed does next to no work
 
 Scale = Callable[[Part], float]  # what each part would cost, as a share of what it costs now
@@ -79,6 +80,8 @@ class Forecast:
     def most_useful_workers(self) -> int:
         """Beyond this, more only wait for a core, for the trainer to receive their batches, or for work."""
         by_cores = self.cores * self._busy / self._cpu + 0.25 if self._cpu else math.inf
+        if self._queued > _CROWDED * self._busy:  # other processes, such as one that they call, use the rest
+            by_cores = min(by_cores, self.workers)
         by_receiving = self._busy / self._receiving if self._receiving else math.inf
         return max(math.floor(min(by_cores, by_receiving, self._partitions or _IDLE_LOOP_WORKERS)), 1)
 

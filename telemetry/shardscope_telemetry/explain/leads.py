@@ -39,7 +39,8 @@ def own_waiting(view: View, facts: Facts) -> Lead:
     of_time = "of the last minute" if view.is_recent else "of the time"
     if found.cause == "none":
         who, now = "the GPU waited for it" if on_device else "the trainer waited", " now" * view.is_recent
-        most = f", most of it on {CAUSE_NAMES[lost.cause]}" if lost.share >= NOTICEABLE_SHARE else ""
+        what = "its first batch" if facts.first_wait(view.ledger) > lost.lost / 2 else ""
+        most = f", most of it on {what or CAUSE_NAMES.get(lost.cause)}" * (lost.share >= NOTICEABLE_SHARE)
         calm = f"Data is not the bottleneck{now}: {who} {lost.share:.0%} {of_time}{most}."
         return Lead(found, "" if ending(facts.ending) else calm)
     if lost.lost < LEAST_SECONDS:
@@ -142,12 +143,13 @@ def _job(view: View, facts: Facts) -> Lead | None:
     if (job := view.job) is None or job.ranks < 2 or not job.laggards or not job.lost:
         return None
     cause, worst = max(job.causes, key=job.causes.__getitem__), job.laggards[0]
-    if not is_noticeable(job.lost, job.share, is_steady=cause != "startup"):
+    is_steady = cause != "startup" and facts.first_wait(view.ledger) < job.lost / 2
+    if not is_noticeable(job.lost, job.share, is_steady):
         return None
     # Ranks that agree on an epoch's end wait for each other in the loader too.
     waited = view.lost.lost - view.lost.causes.get("other_rank", 0.0)
     start = f"The job loses {job.share:.0%} of {'the last minute' if view.is_recent else 'its time'}"
-    stands_out = worst.seconds >= 0.7 * job.lost
+    stands_out = worst.seconds >= (0.5 if worst.unlike else 0.7) * job.lost
     unlike = (
         f" Rank {worst.rank} differs from the rest: {worst.unlike}." if stands_out and worst.unlike else ""
     )

@@ -10,7 +10,7 @@ from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY, Blame, View, leading
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.leads import earlier, is_on_device, opening, own_waiting, worsening
-from shardscope_telemetry.explain.remarks import loop, remarks_on
+from shardscope_telemetry.explain.remarks import best_changes, loop, remarks_on
 from shardscope_telemetry.explain.remarks.case import Case, Remark, names
 from shardscope_telemetry.explain.words import lasting
 from shardscope_telemetry.ledger import Ledger, by_label
@@ -91,17 +91,22 @@ def judge(ledger: Ledger, facts: Facts | None = None) -> Diagnosis:
         names(worsening(case.basis, view, found) * (lead is own)),
         *remarks_on(case),
     ]
-    told, cause = loop.placed_among(told, case, loop.troubles(ledger, facts)), found.cause
+    cause, has_failed = found.cause, bool(facts.ending and facts.ending.outcome == "failed")
+    if not has_failed:
+        told = loop.placed_among(told, case, loop.troubles(ledger, facts))
+    advice = best_changes(told)
     for alarm in (each for each in _alarms(ledger, facts) if each != found.cause):
         its = remarks_on(Case(Blame(alarm), whole, ledger, ledger, facts))
         its = [each for each in its if each.role == "names" or not each.fact]
         if cause in ORDINARY:
-            told, cause = its + told, alarm
+            told, advice, cause = its + told, best_changes(its) + advice, alarm
         else:
             told += (each._replace(role="backs") for each in its)
-    told += (Remark(each.sentence, each.advice) for each in poorly_mixed(ledger))
-    advice = [each.change for each in told if each.change]
-    if facts.ending and facts.ending.outcome == "failed" and facts.ending.cause == "none":
+            advice += best_changes(its)
+    for poor in poorly_mixed(ledger):
+        told.append(Remark(poor.sentence))
+        advice.append(poor.advice)
+    if has_failed and found.cause == "none":
         advice = []  # the error says what to mend, and speed can wait
     elif lead.rank is not None:
         advice.insert(0, f"diagnose() on rank {lead.rank}, or shardscope report, for its cause")

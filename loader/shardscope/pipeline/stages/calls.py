@@ -1,6 +1,7 @@
 """Calls a function on samples, and deals with its failures."""
 
 import contextlib
+import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -120,7 +121,9 @@ class Caller:
         message = f"Sample {described(id)} {self.what}: {type(cause).__name__}: {cause}"
         if isinstance(cause, KeyError) and isinstance(value, dict):
             message += f". It has {list(value)}"
-            if "__key__" in value:
+            if alike := difflib.get_close_matches(str(cause).strip("'"), list(map(str, value)), 1):
+                message += f", so it may call that field {alike[0]!r}."
+            elif "__key__" in value:
                 message += ". If the field's name is right, the sample's members may lie apart in the tar."
         error = self.error(message)
         error.__cause__ = cause

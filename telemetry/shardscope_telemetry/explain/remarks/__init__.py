@@ -77,7 +77,7 @@ _OF_A_CAUSE: Checks = {
     waste.bad_samples: (*CAUSES, "none"),
     _circumstances: CAUSES,
     waiting.shares: CAUSES,
-    waiting.changes: CAUSES,
+    waiting.differences: CAUSES,
     waiting.vital_signs: CAUSES,
     waiting.headroom: ("none",),
     reads.bandwidth: ("bandwidth",),
@@ -97,6 +97,7 @@ _OF_A_CAUSE: Checks = {
     incidents.long_call: ("slow_sample", "hang"),
     incidents.death: ("worker_died",),
     incidents.growth: ("memory",),
+    incidents.later_pass: ("none",),
     incidents.halt: ("trainer",),
 }
 
@@ -110,6 +111,12 @@ def remarks_on(case: Case) -> list[Remark]:
     is_past = case.found.is_over and case.facts.is_running and case.cause in (*STORE_CAUSES, *ORDINARY)
     advised = (each._replace(change="" if is_past else _with_forecast(each, case)) for each in made)
     return sorted(advised, key=lambda each: each.role != "explains")
+
+
+def best_changes(told: list[Remark]) -> list[str]:
+    """The first, and the next that has a forecast. Most of a longer list would be work for nothing."""
+    changes = [each for each in told if each.change]
+    return [each.change for each in changes[:1] + [e for e in changes[1:] if e.left is not None][:1]]
 
 
 def _with_forecast(remark: Remark, case: Case) -> str:

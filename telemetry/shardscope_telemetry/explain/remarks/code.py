@@ -134,11 +134,11 @@ def _deferring(case: Case) -> Remarks:
 def _less_work(case: Case, part: Part) -> Remark:
     _, activity, name, _ = part
     if activity == "decompress":
-        return advise(cheaper(case, part), case.if_costing(0.1 * case.setup.slow_to_decompress, activity))
-    return advise(f"{cheaper(case, part)}, at half the cost", case.if_costing(0.5, activity, name=name))
+        return advise(_cheaper(case, part), case.if_costing(0.1 * case.setup.slow_to_decompress, activity))
+    return advise(f"{_cheaper(case, part)}, at half the cost", case.if_costing(0.5, activity, name=name))
 
 
-def cheaper(case: Case, part: Part) -> str:
+def _cheaper(case: Case, part: Part) -> str:
     if part.activity == "decompress" and case.setup.slow_to_decompress:
         return "shards without gzip, bzip2 or xz: zstd is far cheaper"
     if part.name:

@@ -41,8 +41,6 @@ def throttling(case: Case) -> Remarks:
         yield advise(
             "fewer and larger objects, by shardscope pack or rewrite: each now takes its own request"
         )
-    if case.is_ours and not setup.cached:
-        yield advise("cache_dir=, so that later epochs make no requests")
     change = "fewer requests from all the jobs that share the store, or a higher limit from whoever runs it"
     yield advise(change, case.if_cured())
 
@@ -59,9 +57,7 @@ def keys(case: Case) -> Remarks:
         return
     if facts.ending and facts.ending.cause == "credentials":
         if facts.ending.error.startswith("Denied") and (batches := case.whole.total(metrics.BATCHES)):
-            fact = f"It had read {batches:,.0f} batches before it was refused."
-            change = "finding what differs now: whose keys these are, the policy, or this object's encryption"
-            yield Remark(fact, change, "names")
+            yield names(f"It had read {batches:,.0f} batches before it was refused.")
         return  # the error says the rest
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.
     if refused := case.whole.total(metrics.RETRIES, reason="auth"):

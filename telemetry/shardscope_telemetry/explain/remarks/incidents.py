@@ -77,6 +77,15 @@ def growth(case: Case) -> Remarks:
         yield advise("persistent_workers=False meanwhile, which frees the memory after each epoch")
 
 
+def later_pass(case: Case) -> Remarks:
+    """An error names the sample that met it, which need not be what is wrong."""
+    if case.facts.ending and case.facts.ending.sample and (passes := case.setup.passes) > 1:
+        yield names(
+            f"This was pass {passes} over the data, and no earlier one had that error. If those were whole, "
+            "the sample has passed before: look for what is random, or has changed, as code on disk may."
+        )
+
+
 def halt(case: Case) -> Remarks:
     if found := case.facts.first("stepping"):
         yield names(f"It is at {found.line}.")

@@ -37,9 +37,7 @@ def placed_among(told: list[Remark], case: Case, found: list[LoopCost]) -> list[
     own, job, blame = [*(each.sentence for each in found), *_lines(case.facts)], case.view.job, case.found
     waiting, is_ordinary = max(case.view.lost.share, job.share if job else 0), case.cause in ORDINARY
     if is_ordinary and blame.share and found and found[0].share > waiting:
-        change = (
-            "first, the loop's own time, at the lines that are named: no setting of the loader shortens it"
-        )
+        change = "the loop's own time, at the lines that are named: no setting of the loader shortens it"
         return [*map(names, own), Remark("Waiting for data costs less.", change, "names"), *told]
     if blame.is_over or (is_ordinary and waiting < _MINOR_SHARE and not case.facts.ending):
         return [*told, *map(names, own)]

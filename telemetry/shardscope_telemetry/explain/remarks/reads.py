@@ -15,9 +15,9 @@ from shardscope_telemetry.vitals import readings_of, sized
 SMALL_OBJECT_BYTES = 256 << 10
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
-_QUEUED_TIMES, _WASTEFUL_TIMES = 10, 10
+_QUEUED_TIMES = 10
 _SLOW_RATE = 5e6  # bytes a second
-_READING = ("first_byte", "body", "storage")
+READING = ("first_byte", "body", "storage")
 _UNEVEN = "Some requests are answered far later than the rest, whatever their object."
 _WHAT_SERVES = (
     "a look at what serves them: one slow server behind a load balancer, or a limit on connections, which "
@@ -55,8 +55,12 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     setup, is_latency = case.setup, case.activity == "first_byte"
     size = ledger.total(metrics.READ_BYTES, source="store") / max(ledger.total(metrics.STREAMS), 1)
     room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
-    if not is_latency:
-        yield from _slow_transfers(case, ledger)
+    if is_latency and late_answers(ledger):
+        yield explains(_UNEVEN, _WHAT_SERVES)
+    if not is_latency and 0 < (rate := readings_of(ledger).get("rate", 0)) < _SLOW_RATE:
+        yield names(
+            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
+        )
     at_once = max(min(setup.connections or math.inf, room), 1)
     are_few = at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4)
     if are_few:
@@ -64,42 +68,22 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
         wanted = min(math.ceil(2 * too_slow * at_once), _MOST_CONNECTIONS)
         change = _with_room(setup, setup.connections and max(wanted, setup.connections), wanted, size)
         change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
-        yield advise(change, case.if_costing(at_once / wanted / too_slow, *_READING))
+        yield advise(change, case.if_costing(at_once / wanted / too_slow, *READING))
     if is_latency:
         yield from _late_first_bytes(case, ledger, size)
-    else:
-        yield advise("a faster link or disk for the data: shardscope doctor measures its rate")
-        if not setup.connections and not are_few:  # read-ahead takes slow transfers for a full link
-            change = _with_room(setup, _MOST_CONNECTIONS, _MOST_CONNECTIONS, size)
-            yield advise(f"if the doctor finds that connections add up, {change}")
-    if not setup.cached:
-        change = "cache_dir=, though its gain, and this forecast, hold only from the second epoch on"
-        yield advise(change, case.if_costing(0, *_READING))
-
-
-def _slow_transfers(case: Case, ledger: Ledger) -> Remarks:
-    readings = readings_of(ledger)
-    if 0 < (rate := readings.get("rate", 0)) < _SLOW_RATE:
-        yield names(
-            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
-        )
-    read, given = ledger.total(metrics.READ_BYTES) - case.buffered, case.basis.total(metrics.BATCH_BYTES)
-    if is_wasteful := read > _WASTEFUL_TIMES * given > 0:
-        yield names(f"It reads {read / given:,.0f} times the bytes that reach the trainer, or more.")
-    if (stored := readings.get("stored", 0)) > SMALL_OBJECT_BYTES or is_wasteful:
-        change = f"fewer bytes than {sized(stored)} a sample, without what training does not use"
-        yield advise(f"{change}: at half the size", case.if_costing(0.5, *_READING))
-    if case.setup.reads_all_columns:
+    else:  # read-ahead takes slow transfers for a full link
+        change = _with_room(setup, _MOST_CONNECTIONS, _MOST_CONNECTIONS, size)
         yield advise(
-            "columns=[...] with only those that training uses, if it leaves any out: all are fetched now"
+            "shardscope doctor on this machine, to tell whether the link or the store sets that rate"
+            + f". If it finds that connections add up, {change}" * (not setup.connections and not are_few)
         )
+    if not setup.cached and setup.passes > 1:
+        change = "cache_dir=, since each epoch reads the data again; this holds once it is filled"
+        yield advise(change, case.if_costing(0, *READING))
 
 
 def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:
     setup = case.setup
-    if late_answers(ledger):
-        yield names(_UNEVEN)
-        yield advise(_WHAT_SERVES)
     if 0 < 4 * size < (largest := min(setup.object_bytes, setup.range_bytes)):
         change = (
             f"preshuffled=True, on data that is stored in random order: the shuffle now reads only "

@@ -3,7 +3,7 @@
 import math
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.explain.remarks import code
+from shardscope_telemetry.explain.remarks import code, workers
 from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains, names
 from shardscope_telemetry.explain.remarks.reads import FAR_SECONDS
 from shardscope_telemetry.explain.words import counted
@@ -85,6 +85,8 @@ def _of_one(case: Case) -> Remark:
             "window, a compressed shard from its start, and the span of pack or flat_map.",
             "for quicker resumes: plain or smaller shards, or a lower shuffle_bytes= or block_bytes=",
         )
+    if case.setup.gathering and case.cause != "bandwidth":
+        return workers.gathering(case)
     is_store_slow = case.readings.get("latency", 0.0) > FAR_SECONDS
     if (window := case.setup.window_bytes) and case.cause == "bandwidth" and not is_store_slow:
         return explains(
@@ -92,10 +94,4 @@ def _of_one(case: Case) -> Remark:
             "a lower shuffle_bytes=, if a quick start matters more than mixing: this comes once a pass",
         )
     fact = "Most of the waiting was for the first batch, and so comes once a pass."
-    if case.cause == "bandwidth" or code.first_calls(case):
-        return names(fact)
-    return explains(
-        f"{fact} No batch comes until a shuffle window, and a span of map_batches, bucket or pack, is done.",
-        f"if a quick start matters, a lower shuffle_bytes=, size= or block_bytes=; "
-        f"or {code.cheaper(case, case.part)}",
-    )
+    return names(fact) if case.cause == "bandwidth" or code.first_calls(case) else explains(fact, "")

@@ -11,6 +11,15 @@ from shardscope_telemetry.explain.words import CAUSE_NAMES, counted
 
 _LEAST_BATCHES, _MOST_WARNINGS = 10, 2
 _OF_WORK = ("slow_stage", "cpu", "receiving", "shared_memory", "filter", "bandwidth")
+_SINCE = {
+    "bandwidth": "finding what changed then: the objects being read, the store's load or health, or the link",
+    "slow_stage": "finding why a sample costs more than it did: other data, a slower service, or something "
+    "that the code keeps and that grows, which more workers would only put off",
+}
+_UNLIKE = {
+    "bandwidth": "finding what differs on this rank: its link, its way to the store, its cache or its data",
+    "slow_stage": "finding what differs on this rank: its data, its libraries or its host",
+}
 
 
 def shares(case: Case) -> Remarks:
@@ -40,17 +49,19 @@ def shares(case: Case) -> Remarks:
         yield Remark(f"The log has warned: {each.detail}")
 
 
-def changes(case: Case) -> Remarks:
-    before = case.whole - case.basis
-    if not case.found.share or case.found.is_paused or before.total(metrics.BATCHES) < _LEAST_BATCHES:
+def differences(case: Case) -> Remarks:
+    """The same settings did well earlier, or do on the other ranks, so they are not what to change first."""
+    if not case.found.share or case.found.is_paused:
         return
-    if worse := vitals.worse(case.readings, vitals.readings_of(before), vitals.side_of(case.cause), "was"):
+    before, job, side = case.whole - case.basis, case.view.job, vitals.side_of(case.cause)
+    worse = vitals.worse(case.readings, vitals.readings_of(before), side, "was")
+    if worse and before.total(metrics.BATCHES) >= _LEAST_BATCHES:
         yield names(f"What has changed: {worse}.")
-        if case.cause == "slow_stage":
-            yield advise(
-                "first, finding why a sample costs more than it did: other data, a slower service, or "
-                "something that the code keeps and that grows, which more workers would only put off"
-            )
+        yield advise(_SINCE.get(case.cause, ""))
+    elif job and any(
+        e.rank == case.facts.rank and e.unlike and e.seconds >= job.lost / 2 for e in job.laggards
+    ):
+        yield advise(_UNLIKE.get(case.cause, ""))
 
 
 def vital_signs(case: Case) -> Remarks:

@@ -2,6 +2,7 @@
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain.remarks.case import MUCH, Case, Remark, Remarks, advise, explains, names
+from shardscope_telemetry.explain.remarks.reads import READING
 from shardscope_telemetry.totals import strictest_filter
 from shardscope_telemetry.vitals import readings_of, sized
 
@@ -97,7 +98,9 @@ def shared_shards(case: Case) -> Remarks:
 
 def unused_bytes(case: Case) -> Remarks:
     """Bytes that may still wait in a worker's buffers are not held against it."""
-    setup, read = case.setup, case.whole.total(metrics.READ_BYTES)
+    setup, total = case.setup, case.whole.total
+    read, given = total(metrics.READ_BYTES) - case.buffered, total(metrics.BATCH_BYTES)
+    chosen = total(metrics.SAMPLES) * setup.chosen_sample_bytes
     if _WASTEFUL_TIMES * setup.split_share < 1:
         yield explains(
             f"{case.facts.loader(case.whole)} reads {1 / setup.split_share:,.0f} times what it gives: a part "
@@ -105,15 +108,21 @@ def unused_bytes(case: Case) -> Remarks:
             'split(by="microshard"), or that part stored apart, as by dataset.write()',
             case.cause == "bandwidth" or case.activity in ("parse", "decompress", "hash"),
         )
-    used = case.whole.total(metrics.SAMPLES) * setup.chosen_sample_bytes
-    if used and read - case.buffered > _WASTEFUL_TIMES * used:
+    elif read > _WASTEFUL_TIMES * chosen > 0:
         yield explains(
-            f"It has read {read / used:,.0f} times the bytes of the samples that it gave: one that a "
+            f"It has read {read / chosen:,.0f} times the bytes of the samples that it gave: one that a "
             "sampler, a selection or a join asks for out of order comes with its whole row group or "
             "compressed shard.",
             "the data stored in the order in which it is asked for, or as plain tars, whose samples can be "
             "read one by one: shardscope rewrite --format tar",
         )
+    elif case.activity == "body" and read > (2 if setup.reads_all_columns else 10) * given > 0:
+        fact = f"It reads {read / given:,.0f} times the bytes that reach the trainer, or more."
+        if setup.reads_all_columns:
+            yield Remark(fact, "columns=[...] with only those that training uses: all are fetched", "names")
+        else:
+            change = "fewer bytes for each sample, without what training does not use: at half the size"
+            yield Remark(fact, change, "names", case.if_costing(0.5, *READING))
 
 
 def strict_filter(case: Case) -> Remarks:

@@ -45,17 +45,19 @@ def more(case: Case, *cheaper: Remark) -> Remarks:
     if is_cpu and wanted_cores <= cores and not forecast.is_idle_loop:
         change = f"cores for the workers alone: something else keeps this rank's {known_cores} busy"
         yield advise(change, forecast.waiting(cores=cores))
-    yield from cheaper
-    if forecast.is_idle_loop:
-        if is_cpu or count <= setup.workers:
-            yield advise(f"more cores, {_IDLE_LOOP}; {have}")
-    elif wanted_cores > cores:
-        change = f"{counted(wanted_cores, 'core')} for this rank, with {counted(wanted, 'worker')}; {have}"
-        shared = "counting affinity, cgroup quota and the other ranks on the host"
-        yield advise(f"{change}, {shared}", forecast.waiting(workers=wanted, cores=wanted_cores))
-    elif not is_cpu and setup.partitions and wanted > setup.partitions:
+    if not is_cpu and wanted_cores <= cores and setup.partitions and wanted > setup.partitions:
         change = f"a larger partitions=: this rank has {setup.partitions}, and work for {wanted} workers"
         yield advise(change, forecast.waiting(workers=wanted))
+    yield from cheaper
+    if forecast.is_idle_loop:
+        yield advise(f"more cores, {_IDLE_LOOP}; {have}")
+    elif wanted_cores > cores:
+        needs = f"{counted(wanted_cores, 'core')} for this rank, with {counted(wanted, 'worker')}; {have}"
+        needs += ", counting affinity, cgroup quota and the other ranks on the host"
+        if is_cpu:
+            yield advise(needs, forecast.waiting(workers=wanted, cores=wanted_cores))
+        else:
+            yield Remark(f"As it is, this work needs {needs}.")
 
 
 def queueing(case: Case) -> Remarks:
@@ -70,7 +72,9 @@ def queueing(case: Case) -> Remarks:
 
 def _deeper_queues(case: Case) -> Remarks:
     setup, few = case.setup, stops(case.basis)
-    if case.forecast.load < (1.2 if few else 0.9) * setup.workers:
+    if few and setup.gathering and case.forecast.load < 1.2 * setup.workers:
+        yield gathering(case)
+    elif case.forecast.load < (1.2 if few else 0.9) * setup.workers:
         ahead = few.mean / case.forecast.step_seconds / setup.workers if few else 0
         room = _PREFETCHED_BYTES / setup.workers / max(case.readings.get("batch", 0), 1)
         depth = max(4 * setup.prefetch, 8, min(math.ceil(2 * ahead), _MOST_PREFETCHED))
@@ -78,6 +82,14 @@ def _deeper_queues(case: Case) -> Remarks:
         yield advise(
             f"prefetch_factor={depth}: on average the workers about keep up, but batches come unevenly"
         )
+
+
+def gathering(case: Case) -> Remark:
+    stage, argument = case.setup.gathering
+    return explains(
+        f"Batches come in bursts, since {stage} takes in the samples of many before it gives any.",
+        f"a lower {argument}, so that {stage} works on less at a time",
+    )
 
 
 def bursts(case: Case) -> Remarks:
