@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -58,8 +58,9 @@ Topic = Literal[
 ]
 GARBAGE, NO_CORE = "Python's garbage collection", "waiting for a core"  # in the place of a step's line
 COLLECTIVE = "collective"  # the detail of a line at which the loop may be waiting for other ranks
-_OF_A_LINE = ("hot_line", "first_call", "step_line", "between_line", "long_step")
-ADDED_UP = ("slow_object", "hot_line", "first_call", "step_line", "between_line", "busy", "first_batch")
+OTHER_LINES = "other lines"  # all that are not kept, so that the shares of the rest stay true
+_SAMPLED = ("hot_line", "first_call", "step_line", "between_line")
+ADDED_UP = (*_SAMPLED, "slow_object", "busy", "first_batch")
 # Their detail may name objects, samples, folders or hosts.
 IN_FREE_TEXT = ("circumstance", "bad_sample", "failure", "key_failure", "warning", "rival")
 _LATEST_FIRST = ("stall", "death", "rival", "failure", "warning")
@@ -78,6 +79,7 @@ class Finding(NamedTuple):
     # Of a circumstance:
     topic: str = ""
     change: str = ""  # that would remove it
+    within: str = ""  # of a sampled line: the library's functions below the one that it calls
 
     def is_since(self, time: float) -> bool:
         """A circumstance is noted once, and lasts."""
@@ -105,16 +107,35 @@ class Findings:
         if old := group.pop(key, None):  # which keeps the group in the order of last sight
             value = old.value + new.value if new.kind in ADDED_UP else max(old.value, new.value)
             new = new._replace(value=value, line=new.line or old.line, detail=new.detail or old.detail)
-        elif len(group) >= _CANDIDATES:
-            # Those seen lately stay, so that a new one has the time to add up.
-            del group[min(list(group)[: _CANDIDATES // 2], key=lambda each: _weight(group[each]))]
         group[key] = new
+        while len(group) > _CANDIDATES:
+            # Those seen lately stay, so that a new one has the time to add up.
+            least = group.pop(min(list(group)[: _CANDIDATES // 2], key=lambda each: _weight(group[each])))
+            if least.kind in _SAMPLED:
+                self.add(least._replace(line=OTHER_LINES, within=""))
 
     def all(self) -> list[Finding]:
         return [each for group in self._groups.values() for each in group.values()]
 
     def greatest(self, most: int | None = KEPT) -> list[Finding]:
-        return [each for group in self._groups.values() for each in ranked(group.values())[:most]]
+        found = []
+        for (kind, _), group in self._groups.items():
+            own = ranked(group.values())
+            found += _folded(own, most) if kind in _SAMPLED and most and len(own) > most else own[:most]
+        return found
+
+
+def _folded(sampled: Sequence[Finding], most: int) -> list[Finding]:
+    """The greatest lines, each with only the greatest of the calls below it, and the same sum."""
+    seconds, below, folded = Counter[str](), dict[str, str](), Findings()
+    for each in (each for each in sampled if each.line != OTHER_LINES):
+        seconds[each.line] += each.value  # type: ignore[assignment]
+        below.setdefault(each.line, each.within)
+    kept = {line: below[line] for line, _ in seconds.most_common(most)}
+    for each in sampled:
+        line = each.line if each.line in kept else OTHER_LINES
+        folded.add(each._replace(line=line, within=each.within * (each.within == kept.get(line))))
+    return folded.all()
 
 
 def gained(now: Iterable[Finding], earlier: Iterable[Finding]) -> Iterator[Finding]:
@@ -134,8 +155,8 @@ def _key(finding: Finding) -> object:
     subject: object = finding.url, finding.sample, finding.topic, finding.change
     if finding.kind in ("rival", "warning"):
         subject = finding.detail
-    elif finding.kind in _OF_A_LINE or finding.kind == "busy":
-        subject = finding.line, finding.worker, finding.detail
+    elif finding.kind in (*_SAMPLED, "long_step", "busy"):
+        subject = finding.line, finding.within, finding.worker, finding.detail
     return finding.kind, finding.dataset, subject
 
 
@@ -145,16 +166,6 @@ def _weight(finding: Finding) -> float:
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=_weight, reverse=True)
-
-
-def shares(lines: Sequence[Finding], seconds: float = 0.0) -> str:
-    """The few greatest of these ranked lines, each with its share of `seconds` or else of them all."""
-    seconds = seconds or sum(each.value for each in lines)
-    by_line = defaultdict[str, float](float)  # two loaders' steps may be at one line
-    for each in lines:
-        by_line[each.line] += each.value
-    greatest = sorted(by_line.items(), key=lambda each: -each[1])[:3]
-    return "; ".join(f"{line} ({spent / seconds:.0%})" for line, spent in greatest if spent > seconds / 10)
 
 
 class Ending(NamedTuple):

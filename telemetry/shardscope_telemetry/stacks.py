@@ -8,10 +8,11 @@ import sysconfig
 import traceback
 from collections.abc import Sequence
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 Frame = tuple[str, int, str]  # file, line, function
 
-_MAX_FRAMES = 24
+_MAX_FRAMES, _MOST_BELOW = 24, 3
 _PACKAGE = re.compile(
     r"/(loader|telemetry|site-packages|dist-packages)/shardscope(_telemetry)?/|/bin/shardscope$"
 )
@@ -19,10 +20,12 @@ _CALLER_ON_SAMPLES = "pipeline/stages/calls.py"
 _CALLERS = (_CALLER_ON_SAMPLES, "pipeline/run/deliveries.py", "workers/process.py")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _COLLECTIVES, _BACKWARD = "torch/distributed/distributed_c10d.py", "torch/autograd/graph.py"
+_DDP_BROADCAST = "_distributed_broadcast_coalesced"  # of its buffers, in the forward pass
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OUR_MEDIA = re.compile(r"/shardscope/(images|audio|video)\.py$")
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate|timed_pass")
+_GLUE = re.compile(r"^(__|<)|wrap|inner|decorate|_impl")
 _LIBRARY = re.compile(
     rf"(?:.*/(?:site-packages|dist-packages|loader|telemetry)/|^{re.escape(_STANDARD[0])}/)(\w+)"
 )
@@ -41,8 +44,18 @@ def frames_in_dump(dump: str) -> list[Frame]:
     return [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(main)]
 
 
+class Sampled(NamedTuple):
+    line: str
+    within: str = ""  # the library's functions below the one that the line calls
+
+
 def users_line(frames: Sequence[Frame]) -> str:
     """The user's innermost line, and what it calls. Failing that, a library's that our code has called."""
+    return sampled(frames, with_caller=False).line
+
+
+def sampled(frames: Sequence[Frame], with_caller: bool = True) -> Sampled:
+    """As `users_line`, with the user's function that has called it, since one helper may serve many."""
     called = None
     for at, frame in enumerate(frames):
         # Libraries make functions with exec(), as for a manager's proxies and for dataclasses.
@@ -50,28 +63,33 @@ def users_line(frames: Sequence[Frame]) -> str:
             [e for e in frames[at + 1 : at + 2] if e[0] != frame[0]]
         )
         if not (_is_ours(frame[0]) or _is_library(frame[0]) or is_made):
-            function = next(
-                (e[2] for e in frames[at:] if e[0] == frame[0] and e[2] not in _COMPREHENSIONS), frame[2]
-            )
-            return as_text([(*frame[:2], function)]) + _callee(frames[:at])
+            outer = itertools.takewhile(lambda each: not _is_ours(each[0]), frames[at:])
+            names = (name for file, _, name in outer if not (_is_library(file) or name in _COMPREHENSIONS))
+            function = next(names, frame[2])
+            if with_caller and not _WRAPPER.match(caller := next((e for e in names if e != function), "_")):
+                function += f" from {caller}"
+            callee, within = _callee(frames[:at])
+            return Sampled(as_text([(*frame[:2], function)]) + callee, within)
         if _is_ours(frame[0]) and frame[0].endswith(_CALLERS):
-            return as_text([called or frames[0]])  # beyond this lies the script that started the loader
+            return Sampled(as_text([called or frames[0]]))  # beyond lies the script that started the loader
         called = called or (None if _is_ours(frame[0]) else frame)
-    return as_text(frames[:1])
+    return Sampled(as_text(frames[:1]))
 
 
-def sampled_line(frame: FrameType | None, work: str = "") -> str:
-    """As `users_line`, for a thread that is running. `work` is better than a library's line.
+def sampled_in_stage(frame: FrameType | None, work: str = "") -> Sampled:
+    """For a thread that is running. `work` is better than a library's line.
 
     It lets another thread look only at a call or at the turn of a loop, so the time of an operator, such as
     `in` on a long list, shows at the next of those.
     """
-    line = users_line(frames := frames_of(frame))
+    place = frame and (frame.f_code, frame.f_lasti)
+    found = sampled(frames := frames_of(frame))
     if work and not called_by_us(frames):
-        return work
-    if frame and line == as_text(frames[:1]) and (operator := _operator_before(frame.f_code, frame.f_lasti)):
-        return f"{line}, or the operator in line {operator}" if operator != frames[0][1] else line
-    return line
+        return Sampled(work)
+    operator = place and users_line(frames) == as_text(frames[:1]) and _operator_before(*place)
+    if operator and operator != frames[0][1]:
+        return Sampled(f"{found.line}, or the operator in line {operator}")
+    return found
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,20 +105,25 @@ def _operator_before(code: CodeType, offset: int) -> int | None:
     return found
 
 
-def _callee(frames: Sequence[Frame]) -> str:
-    """The outermost function that is no mere wrapper, and its package."""
-    for file, _, function in reversed(frames):
+def _callee(frames: Sequence[Frame]) -> tuple[str, str]:
+    """The outermost function that is no mere wrapper, with its package, and the next few below it."""
+    inwards = reversed(frames)
+    for file, _, function in inwards:
         if not _WRAPPER.match(function) and (package := _LIBRARY.search(file)):
+            below = dict.fromkeys(
+                name for _, _, name in inwards if not _GLUE.search(name) and name != function
+            )
+            within = " > ".join(itertools.islice(below, _MOST_BELOW))
             if module := _OUR_MEDIA.search(file):
-                return f", calling shardscope's {module[1]}.{function}"
-            return f", calling {package[1].removesuffix('_telemetry')}'s {function}"
-    return ""
+                return f", calling shardscope's {module[1]}.{function}", within
+            return f", calling {package[1].removesuffix('_telemetry')}'s {function}", within
+    return "", ""
 
 
 def may_await_ranks(frames: Sequence[Frame], is_on_gpu: bool) -> bool:
     """Whether it is in a collective. DDP's are in the backward pass, but there a GPU is awaited too."""
     files = (_COLLECTIVES,) if is_on_gpu else (_COLLECTIVES, _BACKWARD)
-    return any(file.endswith(files) for file, _, _ in frames)
+    return any(file.endswith(files) or function == _DDP_BROADCAST for file, _, function in frames)
 
 
 def has_users_code(frames: Sequence[Frame]) -> bool:

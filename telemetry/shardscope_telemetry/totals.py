@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry import vitals
-from shardscope_telemetry.findings import COLLECTIVE, KEPT, Finding, ranked, shares
+from shardscope_telemetry.findings import COLLECTIVE, Finding, ranked
 from shardscope_telemetry.ledger import Ledger, by_label
+from shardscope_telemetry.lines import shares
 from shardscope_telemetry.steps import Member, Steps
 
 _LEAST_SAMPLED = 4.0  # seconds of steps, for their shares to be more than chance
@@ -121,7 +122,7 @@ def member_of(host: str, ledger: Ledger, steps: Sequence[Steps]) -> Member:
 def with_traits(member: Member, ledger: Ledger, findings: Iterable[Finding]) -> Member:
     """With what it is compared to the other ranks by."""
     findings = ranked(findings)
-    lines = [each for each in findings if each.kind in ("step_line", "between_line")][:KEPT]
+    lines = [each for each in findings if each.kind in ("step_line", "between_line")]
     held = [(e.time, e.value, e.line) for e in findings if e.kind == "long_step" and e.detail == COLLECTIVE]
     waited = ledger.total(metrics.TRAINER_LOST) - ledger.total(metrics.TRAINER_LOST, cause="other_rank")
     own = [each for each in lines if each.detail != COLLECTIVE]

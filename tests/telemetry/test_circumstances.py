@@ -1,5 +1,6 @@
 """The verdict tells what is out of the ordinary about a job, where that bears on its cause."""
 
+import contextlib
 import datetime
 import functools
 import gc
@@ -8,9 +9,11 @@ import http.server
 import io
 import mmap
 import os
+import queue
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -156,7 +159,7 @@ def test_a_table_of_very_many_columns_is_named_for_its_parsing(tmp_path, name):
     pq.write_table(pa.table({f"x{at}": range(4) for at in range(120)}), tmp_path / "a.parquet")
     began = shardscope.diagnose(name)
     list(DataLoader(StreamingDataset(tmp_path, name=name), 1, collate_fn=functools.partial(delayed, 0.3)))
-    assert "Each row has 120 columns" in str(shardscope.diagnose(name, since=began))
+    assert "A sample has 120 fields" in str(shardscope.diagnose(name, since=began))
 
 
 @pytest.mark.parametrize("every", [1, 8])
@@ -404,7 +407,7 @@ def test_the_batches_that_seek_skips_count_as_waiting(tmp_path, name):
 
 def test_a_stage_that_gathers_many_batches_is_named_for_its_bursts(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [200]), name=name)
-    found = verdict_on(dataset.map_batches(functools.partial(delayed, 1.2), 200, name="tokenize"), name)
+    found = verdict_on(dataset.map_batches(functools.partial(delayed, 0.7), 200, name="tokenize"), name)
     assert "tokenize (size=200)" in found.verdict and found.advice[0].startswith("a lower size="), str(found)
 
 
@@ -426,6 +429,47 @@ def test_a_line_is_told_with_the_library_that_it_calls(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [8]), name=name)
     found = verdict_on(dataset.map(lambda sample: threading.Event().wait(0.15)), name)
     assert "in <lambda>, calling threading's wait" in str(found)
+
+
+def test_a_line_is_told_with_its_caller_and_where_the_library_spends_its_time(tmp_path, name):
+    def pause():
+        queue.Queue().get(timeout=0.15)
+
+    def augment(sample):
+        with contextlib.suppress(queue.Empty):
+            pause()
+
+    found = verdict_on(StreamingDataset(write_numbers(tmp_path, [8]), name=name).map(augment), name)
+    assert "in pause from augment, calling queue's get, mostly in wait" in found.verdict
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_quick_python_code_is_not_taken_for_the_next_line_that_lets_go_of_the_gil(tmp_path, name, workers):
+    def spin():
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+
+    def prepare(sample):
+        spin()
+        time.sleep(0.0001)
+        return sys.getswitchinterval()
+
+    dataset = StreamingDataset(write_numbers(tmp_path, [1200]), name=name).map(prepare)
+    began = shardscope.diagnose(name)
+    intervals = list(DataLoader(dataset, 8, collate_fn=max, num_workers=workers))
+    found = shardscope.diagnose(name, since=began)
+    assert re.search(r"hottest lines: \S+ in spin", found.verdict) and max(intervals) == 0.005, str(found)
+
+
+def test_replies_whose_data_never_comes_are_no_lack_of_bandwidth(store, name):
+    put_shards(store, 4)
+    patient = {"retry": shardscope.Retry(timeout_seconds=7), "watchdog": shardscope.Watchdog(enabled=False)}
+    dataset = StreamingDataset(PREFIX, name=name, **patient)
+    for url in store.urls():
+        store.script(url, "stall")
+    found = verdict_on(dataset, name)
+    assert found.cause == "outage" and "does not come" in found.verdict, str(found)
 
 
 def test_a_comprehension_is_named_by_its_function(tmp_path, name):

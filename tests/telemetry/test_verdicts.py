@@ -9,7 +9,7 @@ from shardscope.storage.failures import DeniedError
 from shardscope_telemetry import catalogue
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.verdict import judge
-from shardscope_telemetry.findings import Ending, Finding, ending_of
+from shardscope_telemetry.findings import Ending, Finding, Findings, ending_of
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Past
@@ -272,6 +272,15 @@ def test_a_stages_name_stays_text():
 
 def lines_seen(kind, *seconds):
     return [Finding(kind, "train", each, 100, line=f"a.py:{at} in f") for at, each in enumerate(seconds)]
+
+
+def test_a_lines_share_is_of_all_that_was_sampled_however_many_lines_there_are():
+    kept = Findings()
+    for each in lines_seen("hot_line", 300, *[1] * 700):
+        kept.add(each)
+    assert len(kept.all()) < 100 and len(kept.greatest()) < 10
+    for findings in (kept.all(), kept.greatest()):
+        assert "lines: a.py:0 in f (30%)." in Job().run(100, 0.5).verdict(findings=findings).verdict
 
 
 def in_state(state, **setup):

@@ -87,7 +87,9 @@ class Refresher:
         if self._fixed:
             return "They were given as credentials=, which takes a callable for keys that expire."
         issuer = self._state.issuer
-        return ORIGINS.get(issuer, f"Asking again ({issuer}) did not help.")
+        return ORIGINS.get(
+            issuer, f"Asking again ({issuer}) gave none that it accepts: look at what issues them."
+        )
 
     def accepted(self, keys: Keys) -> None:
         """The store took `keys`. This is what tells keys that were revoked from keys that never worked."""

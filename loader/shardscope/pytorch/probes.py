@@ -104,9 +104,9 @@ def _sampler(dataset: str) -> Callable[[], None]:
         if 0 < len(called) < len(frames) and (
             not clock.stage or (clock.stage == "storage" and _is_look_up(called))
         ):
-            line = stacks.users_line(called)
+            where = stacks.sampled(called)._asdict()
             recorder.add_finding(
-                Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=clock.stage)
+                Finding("hot_line", dataset, periods.LOOK, time.time(), detail=clock.stage, **where)
             )
 
     return look

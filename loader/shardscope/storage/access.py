@@ -22,7 +22,7 @@ def authorized(refresher: Refresher | None, url: str, attempt: Attempt) -> Itera
             raise
         if refresher and keys and refresher.rejected(keys, refusal.expired):
             raise TransientError("auth", str(refusal)) from None
-        origin = refresher.origin() if refresher else ""
-        raise CredentialsError(f"{refusal} {origin}".rstrip()) from None
+        origin = refresher.origin() if refresher else "Check or renew them."
+        raise CredentialsError(f"{refusal} {origin}") from None
     if refresher and keys:
         refresher.accepted(keys)

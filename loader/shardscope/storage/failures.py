@@ -104,7 +104,7 @@ def from_status(
         what = "The bucket of " if code == "NoSuchBucket" else ""
         return NotFoundError(f"{what}{shown} does not exist ({said}). Check the name and the endpoint.")
     if url.startswith("s3://") and (code in _EXPIRED or code in _WRONG_KEYS or status == 401):
-        refused = KeysRefusedError(f"The store refused the keys for {shown} ({said}). Check or renew them.")
+        refused = KeysRefusedError(f"The store refused the keys for {shown} ({said}).")
         refused.expired = code in _EXPIRED
         return refused
     if status in (401, 403):

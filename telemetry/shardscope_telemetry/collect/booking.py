@@ -23,7 +23,7 @@ from shardscope_telemetry.wire.status import Producer, live
 _READING = ("first_byte", "body", "storage")
 _FOR_EVERY_RECORD = (*_READING, "hash", "decompress", "parse")
 _MOSTLY_DROPPED = 0.5
-_MANY_FAILURES = 2
+_MANY_FAILURES, _SILENT_SECONDS = 2, 2.5
 _PLAIN = ("startup", "bandwidth", "slow_stage", "unknown")  # causes that a more telling one replaces
 
 
@@ -138,6 +138,8 @@ class Booking:
         if url and not is_chance and self._is_slow(url, source):
             self._kept.add(Finding("slow_object", self._dataset, waited, time.time(), url=url))
             return "slow_object"
+        if activity == "body" and url and self._has_gone_silent(source):
+            return "outage"
         if cause == "retries":
             outages, now = self._recent.outages[source], time.monotonic()
             # During a pause no one asks, so the store's silence says nothing.
@@ -149,6 +151,13 @@ class Booking:
         if activity in ("handover", "receive", "unknown") and self._total(metrics.SHARED_MEMORY_MISSES):
             return "shared_memory"
         return cause
+
+    def _has_gone_silent(self, source: str) -> bool:
+        """Whether several objects have long been read with no byte from any. A slow link brings some."""
+        stuck = {
+            each.url for each in self._reads(source) if not each.is_done and each.seconds > _SILENT_SECONDS
+        }
+        return len(stuck) > 1 and time.monotonic() - self._recent.outages[source].bytes_at > _SILENT_SECONDS
 
     def _long_awaited(self, source: str, sight: Sight) -> str:
         """The object that a worker has been blocked on for long, if any."""

@@ -94,4 +94,4 @@ def _apart() -> dict[str, float]:
 def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:
     frames = stacks.frames_of(sys._current_frames().get(thread))
     detail = COLLECTIVE * stacks.may_await_ranks(frames, is_on_gpu=bool(identity.device()))
-    return Finding(kind, dataset, seconds, time.time(), line=stacks.users_line(frames), detail=detail)
+    return Finding(kind, dataset, seconds, time.time(), detail=detail, **stacks.sampled(frames)._asdict())

@@ -19,6 +19,7 @@ from shardscope_telemetry.collect.overdue import Overdue
 from shardscope_telemetry.collect.peers import Peers
 from shardscope_telemetry.collect.receiver import Receiver
 from shardscope_telemetry.collect.sightings import Stays, sightings
+from shardscope_telemetry.emit.moments import fair_moment
 from shardscope_telemetry.findings import KEPT, Ending, Finding
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.outputs.base import Output
@@ -202,10 +203,11 @@ class Rank:
                 if (now := time.monotonic()) >= next_look:
                     # Uneven, or looks would keep time with regular steps and always meet the same line.
                     next_look = now + periods.LOOK * next(spacings)
-                    self._recorder.sample()
+                    with fair_moment(), self._observing:
+                        self._observer.loops.look(live.get().producers.copy())
+                        self._recorder.sample()
                     with self._observing:
                         self._observer.look(self.processes)
-                        self._observer.loops.look(self._observer.stretches)
                         if "record" in self.outputs:
                             self._stays.take(self._observer.stretches)
                 if heard:

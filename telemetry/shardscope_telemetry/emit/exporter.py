@@ -7,6 +7,7 @@ import threading
 import time
 
 from shardscope_telemetry import identity, periods
+from shardscope_telemetry.emit.moments import fair_moment
 from shardscope_telemetry.wire import dumps, quick_json
 from shardscope_telemetry.wire.recorder import Recorder
 
@@ -59,7 +60,8 @@ class Exporter:
                 # By the clock, since a rank that keeps asking leaves no time for a timeout.
                 if (now := time.monotonic()) >= next_look:
                     next_look = now + periods.LOOK
-                    self._recorder.sample()
+                    with fair_moment():
+                        self._recorder.sample()
                 if not (asked or last) and now < due:
                     continue
                 # A rank that has asked will likely ask again as soon, and two reports would cost twice.

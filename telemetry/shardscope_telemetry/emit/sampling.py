@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from shardscope_telemetry import identity, periods, stacks
 from shardscope_telemetry.collect.causes import LEAST_OUTLIER_SECONDS
-from shardscope_telemetry.findings import Finding
+from shardscope_telemetry.findings import Finding, circumstance
 from shardscope_telemetry.redact import public_url, redact
 from shardscope_telemetry.wire.recorder import Recorder
 from shardscope_telemetry.wire.status import ALL_ITEMS, ENTERED, NO_ITEM, Status
 
 _LOOKS_A_SIZING = 5
-_MOST_SIZED = 256
+_MOST_SIZED, _MANY_FIELDS = 256, 100
+_AS_ONE_ARRAY = "those values stored as one array, in place of many columns or members of a tar"
 _ARRAYS = ("memoryview", "ndarray", "Tensor")
 
 
@@ -46,11 +47,14 @@ class Sampler:
                 calls[thread] if calls.get(thread, [0])[0] == place else (place, time.perf_counter())
             )
             items, worker = status.in_hand.items, identity.worker()
-            line = stacks.sampled_line(sys._current_frames().get(thread), work)
-            seen = Finding("hot_line", dataset, periods.LOOK, time.time(), line=line, detail=status.stage)
+            where = stacks.sampled_in_stage(sys._current_frames().get(thread), work)._asdict()
+            seen = Finding("hot_line", dataset, periods.LOOK, time.time(), detail=status.stage, **where)
             self._recorder.add_finding(seen)
             if is_first and worker is not None and status.in_hand.index[0] in (0, ALL_ITEMS):
                 self._recorder.add_finding(seen._replace(kind="first_call"))
+            if items and type(first := items[0][0]) is dict and len(first) >= _MANY_FIELDS:
+                fact = f"A sample has {len(first):,} fields, and each is parsed into a Python object."
+                self._recorder.add_finding(circumstance(dataset, "fields", fact, _AS_ONE_ARRAY))
             self._held_before[thread] = id(items)
             # Batches that take long are always sized, since a huge sample is what makes them so.
             if items and (before.get(thread) == id(items) or self._looks % _LOOKS_A_SIZING == 0):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.findings import KEPT, Ending, Finding, Findings, Kind, ranked
+from shardscope_telemetry.findings import Ending, Finding, Kind, ranked
 from shardscope_telemetry.ledger import Ledger, by_label
+from shardscope_telemetry.lines import by_line
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.present import Present, Spell
 from shardscope_telemetry.steps import JobLoss
@@ -34,12 +35,7 @@ class Facts:
         return next(iter(self.all(kind)), None)
 
     def hot_lines(self, stage: str | None = None) -> list[Finding]:
-        """No more than a record has, so that the report agrees."""
-        merged = Findings()  # since the sources of a mix may share their code
-        for each in self.all("hot_line")[:KEPT]:
-            if not stage or each.detail in ("", stage):
-                merged.add(each._replace(dataset=""))
-        return merged.greatest()
+        return by_line(each for each in self.all("hot_line") if not stage or each.detail in ("", stage))
 
     def long_call(self, cause: str) -> Finding | None:
         """The one behind the cause "hang" or "slow_sample"."""
@@ -50,7 +46,8 @@ class Facts:
 
     def is_first_call(self, call: Finding) -> bool:
         """Whether it is a worker's first of that code, so that the sample is only the one that came first."""
-        seen = (each for each in self.all("first_call") if call.line and each.line.startswith(call.line))
+        place = call.line.partition(" in ")[0]
+        seen = (each for each in self.all("first_call") if place and each.line.partition(" in ")[0] == place)
         return sum(each.value for each in seen) > call.value / 2
 
     def culprits(self, cause: Literal["slow_object", "slow_sample"], ledger: Ledger) -> list[Finding]:

@@ -143,8 +143,9 @@ def _job(view: View, facts: Facts) -> Lead | None:
     if (job := view.job) is None or job.ranks < 2 or not job.laggards or not job.lost:
         return None
     cause, worst = max(job.causes, key=job.causes.__getitem__), job.laggards[0]
-    is_steady = cause != "startup" and facts.first_wait(view.ledger) < job.lost / 2
-    if not is_noticeable(job.lost, job.share, is_steady):
+    found = blame(cause, view, facts)
+    is_once = cause == "startup" or found.is_over or facts.first_wait(view.ledger) > job.lost / 2
+    if not is_noticeable(job.lost, job.share, not is_once):
         return None
     # Ranks that agree on an epoch's end wait for each other in the loader too.
     waited = view.lost.lost - view.lost.causes.get("other_rank", 0.0)
@@ -164,7 +165,6 @@ def _job(view: View, facts: Facts) -> Lead | None:
             most = f"most of all rank {worst.rank} on {worst.host}"
             sentence = f"{start} as {worst.alike + 1} ranks wait on {why}, {most}."
         return Lead(Blame("other_rank"), sentence + unlike, worst.rank)
-    found = blame(cause, view, facts)
     turns = ", as its ranks wait at different times" if waited < 0.7 * job.lost else ""
     when = (
         f" {_when(found.spell, facts)}"

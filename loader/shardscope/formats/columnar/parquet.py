@@ -33,7 +33,7 @@ _OLD_WRITER = re.compile(r"parquet-mr(?! version \d)|parquet-mr version (0\.|1\.
 _OLD_VERSION = "parquet-mr before 1.2.9"
 _UNDERSTATED_BYTES = 100
 _MANY_GROUPS, _TINY_GROUP_BYTES = 32, 32 << 10
-_HUGE_GROUP_BYTES, _MANY_FIELDS = 128 << 20, 100
+_HUGE_GROUP_BYTES = 128 << 20
 
 
 Footer = dict[str, Any]  # what is noted of one
@@ -137,7 +137,7 @@ class Parquet(ColumnarFormat):
             paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
             schema = metadata.schema.to_arrow_schema().remove_metadata()
             leaves = range(len(paths)) if file.notes_are_kept else self._wanted(paths, schema)
-            _note_layout(file.size, len(groups), metadata.num_rows, len(self.columns or paths))
+            _note_layout(file.size, len(groups), metadata.num_rows)
             return {
                 "at": file.size - footer_bytes,
                 "hash": _hash(footer),
@@ -214,7 +214,7 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-def _note_layout(size: int, groups: int, rows: int, fields: int) -> None:
+def _note_layout(size: int, groups: int, rows: int) -> None:
     """For the verdict."""
     note, mean = functools.partial(events.circumstance, stages.clock().dataset), size / max(groups, 1)
     if groups >= _MANY_GROUPS and mean < _TINY_GROUP_BYTES:
@@ -223,6 +223,3 @@ def _note_layout(size: int, groups: int, rows: int, fields: int) -> None:
     if mean > _HUGE_GROUP_BYTES:
         fact = f"Its Parquet files have row groups of {mean / 1e6:,.0f} MB, which cannot be divided."
         note("pieces", fact, "smaller row groups: shardscope rewrite makes them")
-    if fields >= _MANY_FIELDS:
-        fact = f"Each row has {fields:,} columns, and each becomes a Python object."
-        note("fields", fact, "those numbers stored as one column of arrays")

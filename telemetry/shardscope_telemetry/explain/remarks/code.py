@@ -4,8 +4,9 @@ from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.breakdown import Part, breakdown_of
 from shardscope_telemetry.explain.remarks import batches, workers
 from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, names
-from shardscope_telemetry.findings import KEPT, Finding, shares
+from shardscope_telemetry.findings import Finding
 from shardscope_telemetry.ledger import by_label
+from shardscope_telemetry.lines import by_line, shares
 
 _LEAST_SECONDS, _LEAST_SEEN_SECONDS = 0.5, 0.25
 _DECODING = "decoding the field "
@@ -59,7 +60,7 @@ def device_decoding(case: Case) -> Remarks:
 
 def first_calls(case: Case) -> float:
     """The share of the slow code's time that is in each worker's first call of it, if that is most."""
-    lines, firsts = case.facts.hot_lines(case.part.stage), case.facts.all("first_call")[:KEPT]
+    lines, firsts = case.facts.hot_lines(case.part.stage), case.facts.all("first_call")
     seen, once = (sum(each.value for each in own) for own in (lines, firsts))
     is_most = case.cause == "slow_stage" and seen >= _LEAST_SECONDS and once > 0.6 * seen
     return min(once / seen, 1) if is_most else 0.0
@@ -80,7 +81,7 @@ def _held_up(case: Case, lines: list[Finding]) -> Remarks:
     if (seconds := running + blocked + gil) < _LEAST_SECONDS:
         return
     if share := first_calls(case):
-        line = case.facts.all("first_call")[0].line
+        line = by_line(case.facts.all("first_call"))[0].line
         yield names(
             f"{share:.0%} of its time comes once, in each worker's first call{line and ', at ' + line}.", True
         )

@@ -1,7 +1,7 @@
 """Requests that fail or are refused, and keys that do not come."""
 
 from shardscope_telemetry import catalogue as metrics
-from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, names
+from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains, names
 from shardscope_telemetry.explain.remarks.reads import SMALL_OBJECT_BYTES, read_ahead_of
 from shardscope_telemetry.explain.words import counted
 from shardscope_telemetry.findings import Finding
@@ -24,6 +24,11 @@ def retries(case: Case) -> Remarks:
         change = "a store, proxy or network that fails fewer requests: the log has the cause of each retry"
         yield advise(change, case.if_cured())
         return
+    if case.activity == "body":
+        yield explains(
+            "The store answers, but the data of its replies does not come, on any object.",
+            "a look at the path to the store: a firewall, proxy or tunnel that drops large packets (MTU)",
+        )
     yield advise("shardscope doctor on this machine, to tell the store's fault from the network's")
     if case.is_ours and ending and ending.cause == "outage":
         yield advise(f"a longer Retry.outage_seconds than {case.setup.outage_seconds:g}, to ride it out")
@@ -56,7 +61,7 @@ def keys(case: Case) -> Remarks:
         yield advise(f"{change}: the log has each failed refresh and its cause", case.if_cured())
         return
     if facts.ending and facts.ending.cause == "credentials":
-        if facts.ending.error.startswith("Denied") and (batches := case.whole.total(metrics.BATCHES)):
+        if batches := case.whole.total(metrics.BATCHES):
             yield names(f"It had read {batches:,.0f} batches before it was refused.")
         return  # the error says the rest
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.

@@ -9,8 +9,9 @@ from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.remarks.case import Case, Remark, names
 from shardscope_telemetry.explain.tails import bound_of, tail_of
-from shardscope_telemetry.findings import COLLECTIVE, GARBAGE, KEPT, NO_CORE, shares
+from shardscope_telemetry.findings import COLLECTIVE, GARBAGE, NO_CORE
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.lines import by_line, shares
 from shardscope_telemetry.present import RECENT_SECONDS
 from shardscope_telemetry.vitals import brief
 
@@ -21,7 +22,7 @@ _UNEVEN_TIMES = 4
 _MINOR_SHARE = 0.2  # of the time; with less waiting, what slows a job is as likely in its steps
 # What a loop need not spend its steps on, by a part of its line.
 _NEEDLESS = {
-    ", calling shardscope's ": "on its own calls to shardscope, such as reads",
+    ", calling shardscope's ": "on its own calls to shardscope",
     GARBAGE: "in Python's garbage collection, which gc.freeze() before the loop makes cheaper",
     NO_CORE: "waiting for a core, which the workers, its own threads or other programs take",
 }
@@ -49,7 +50,7 @@ def troubles(ledger: Ledger, facts: Facts) -> list[LoopCost]:
     stepped = ledger.total(metrics.TRAINER_STEP)
     timed = stepped + ledger.total(metrics.TRAINER_WAIT)
     found = [LoopCost(share * stepped / (timed or 1), text) for share, text in _in_steps(ledger, facts)]
-    between = facts.all("between_line")[:KEPT]
+    between = facts.all("between_line")
     seconds = sum(each.value for each in between)
     if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
         share = seconds / (timed + seconds)
@@ -76,7 +77,7 @@ def _in_steps(ledger: Ledger, facts: Facts) -> Iterator[tuple[float, str]]:
     if (rival := facts.first("rival")) and rival.is_since(facts.time - RECENT_SECONDS):
         text = f"The thread {rival.detail} keeps {rival.value:.1f} of a core busy in the trainer's process"
         yield 0.0, f"{text}, at {rival.line}. While it runs Python, the loop must wait for the GIL."
-    steps = facts.all("step_line")[:KEPT]
+    steps = facts.all("step_line")
     if (seen := sum(each.value for each in steps)) < _LEAST_SAMPLED_SECONDS:
         return
     for sign, what in _NEEDLESS.items():
@@ -95,15 +96,15 @@ def _spread(ledger: Ledger) -> str:
     short, long = (bound_of(ledger, metrics.TRAINER_STEP, share) for share in (0.1, 0.9))
     return (long >= _UNEVEN_TIMES * short) * (
         f"Steps range from under {brief(short)} to about {brief(long)}, so the ranks wait for each other in "
-        "turn. If batches differ in size, as with padding, bucket or pack evens them out."
+        "turn: their batches differ in size, or they do occasional work at different steps."
     )
 
 
 def _lines(facts: Facts) -> Iterator[str]:
-    found = facts.all("step_line")[:KEPT]
+    found = by_line(facts.all("step_line"))
     if sum(each.value for each in found) >= _LEAST_SAMPLED_SECONDS and (listed := shares(found)):
         yield f"The steps' time went to {listed}."
-        if facts.world_size > 1 and found[0].line.endswith("torch's backward"):
+        if facts.world_size > 1 and "torch's backward" in found[0].line:
             yield "Under DDP, the backward pass includes the exchange of all gradients."
 
 

@@ -7,8 +7,8 @@ from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.remarks import workers
 from shardscope_telemetry.explain.remarks.case import Case, Remarks, advise, explains, names
 from shardscope_telemetry.explain.tails import bound_of, late_answers
-from shardscope_telemetry.findings import shares
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.lines import shares
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.vitals import readings_of, sized
 
@@ -26,7 +26,7 @@ _WHAT_SERVES = (
 
 
 def bandwidth(case: Case) -> Remarks:
-    lines = [each for each in case.facts.hot_lines() if each.detail == "storage"]
+    lines = [each for each in case.facts.all("hot_line") if each.detail == "storage"]
     is_asked = (
         sum(each.value for each in lines) > case.basis.total(metrics.STAGE_SECONDS, stage="storage") / 2
     )
@@ -57,9 +57,10 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     room = max(setup.budget_bytes - setup.window_bytes, setup.budget_bytes // 3) // max(size, 1)
     if is_latency and late_answers(ledger):
         yield explains(_UNEVEN, _WHAT_SERVES)
-    if not is_latency and 0 < (rate := readings_of(ledger).get("rate", 0)) < _SLOW_RATE:
+    if not is_latency and 0 < (rate := (readings := readings_of(ledger)).get("rate", 0)) < _SLOW_RATE:
         yield names(
-            f"A connection brings only {sized(rate)}/s: the link is full, or the server limits each reply."
+            f"The reads bring {sized(rate * max(readings.get('at_once', 1), 1))}/s in all, and only "
+            f"{sized(rate)}/s on each connection: the link is full, or the server limits each reply."
         )
     at_once = max(min(setup.connections or math.inf, room), 1)
     are_few = at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4)
@@ -74,8 +75,8 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     else:  # read-ahead takes slow transfers for a full link
         change = _with_room(setup, _MOST_CONNECTIONS, _MOST_CONNECTIONS, size)
         yield advise(
-            "shardscope doctor on this machine, to tell whether the link or the store sets that rate"
-            + f". If it finds that connections add up, {change}" * (not setup.connections and not are_few)
+            "shardscope doctor on this machine. If the link is full, fewer bytes a sample or a faster link"
+            + f"; if connections add up, {change}" * (not setup.connections and not are_few)
         )
     if not setup.cached and setup.passes > 1:
         change = "cache_dir=, since each epoch reads the data again; this holds once it is filled"

@@ -116,7 +116,7 @@ def unused_bytes(case: Case) -> Remarks:
             "the data stored in the order in which it is asked for, or as plain tars, whose samples can be "
             "read one by one: shardscope rewrite --format tar",
         )
-    elif case.activity == "body" and read > (2 if setup.reads_all_columns else 10) * given > 0:
+    elif (case.cause, case.activity) == ("bandwidth", "body") and read > 2 * given > 0:
         fact = f"It reads {read / given:,.0f} times the bytes that reach the trainer, or more."
         if setup.reads_all_columns:
             yield Remark(fact, "columns=[...] with only those that training uses: all are fetched", "names")
