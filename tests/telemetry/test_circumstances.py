@@ -395,6 +395,13 @@ def test_the_time_of_a_sampler_counts_as_waiting(tmp_path, name):
     assert found.verdict.startswith("Waiting on the sampler") and found.wait_seconds >= 1.5, str(found)
 
 
+def test_a_slow_start_of_the_workers_is_told_with_its_line(tmp_path, name):
+    dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name)
+    found = verdict_on(dataset, name, num_workers=1, worker_init_fn=functools.partial(delayed, 1.2))
+    assert found.cause == "startup" and " in delayed" in found.verdict, str(found)
+    assert found.advice[0].startswith("a cheaper worker_init_fn")
+
+
 def test_the_batches_that_seek_skips_count_as_waiting(tmp_path, name):
     dataset = StreamingDataset(write_numbers(tmp_path, [16]), name=name).filter(
         functools.partial(delayed, 0.1)

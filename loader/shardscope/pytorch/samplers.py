@@ -19,7 +19,7 @@ from shardscope.pipeline.spec.definition import Input
 from shardscope.pipeline.stages import seeding
 from shardscope.plan import stable
 from shardscope.plan.sampling import Sampled
-from shardscope_telemetry.emit import trainer
+from shardscope_telemetry.emit import stages, trainer
 from shardscope_telemetry.process import pickling_for_child
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -79,7 +79,8 @@ class TorchSampling:
         self._set_generators(before)
         if self._with_epochs():  # otherwise it cannot be told whether the user has given it another
             self.set_epoch(epoch)
-        with seeding.generators_kept(), trainer.preparing(self._input.source.name, "sampler"):
+        name = self._input.source.name
+        with seeding.generators_kept(), trainer.preparing(name, "sampler"), stages.starting_up(name):
             seeding.seed(stable.number("sampler", self._input.seed), epoch)
             indices, bounds = self._listed()
         self._latest = epoch, before, self._states()

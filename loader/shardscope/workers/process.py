@@ -148,7 +148,8 @@ class _Worker:
         monitor.enter()
         if setup.worker_init_fn:
             try:
-                setup.worker_init_fn(number)
+                with stages.starting_up(setup.tree.pipeline.name):
+                    setup.worker_init_fn(number)
             except Exception as error:
                 failure = _failure(error)
         gc.freeze()  # or each full collection would walk all that the imports and worker_init_fn have left

@@ -31,12 +31,15 @@ class Call(NamedTuple):
 class Sampler:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.starting: dict[int, str] = {}  # the threads in the user's code before a pass, with their dataset
         self._looks = 0
         self._held_before: dict[int, int] = {}  # by thread, the id of its items
         self._calls: dict[int, tuple[object, float]] = {}  # by thread, where it is and since when
 
     def look(self, threads: Iterable[tuple[int, str, Status, bool, str]]) -> None:
         self._looks += 1
+        for thread, dataset in self.starting.copy().items():
+            self._add_line(thread, dataset, "startup")
         before, self._held_before = self._held_before, {}
         calls, self._calls = self._calls, {}
         for thread, dataset, status, is_first, work in threads:
@@ -47,9 +50,7 @@ class Sampler:
                 calls[thread] if calls.get(thread, [0])[0] == place else (place, time.perf_counter())
             )
             items, worker = status.in_hand.items, identity.worker()
-            where = stacks.sampled_in_stage(sys._current_frames().get(thread), work)._asdict()
-            seen = Finding("hot_line", dataset, periods.LOOK, time.time(), detail=status.stage, **where)
-            self._recorder.add_finding(seen)
+            seen = self._add_line(thread, dataset, status.stage, work)
             if is_first and worker is not None and status.in_hand.index[0] in (0, ALL_ITEMS):
                 self._recorder.add_finding(seen._replace(kind="first_call"))
             if items and type(first := items[0][0]) is dict and len(first) >= _MANY_FIELDS:
@@ -64,6 +65,12 @@ class Sampler:
                 if size:
                     found = Finding("large_sample", dataset, size, time.time(), worker, url, sample)
                     self._recorder.add_finding(found)
+
+    def _add_line(self, thread: int, dataset: str, stage: str, work: str = "") -> Finding:
+        where = stacks.sampled_in_stage(sys._current_frames().get(thread), work)._asdict()
+        seen = Finding("hot_line", dataset, periods.LOOK, time.time(), detail=stage, **where)
+        self._recorder.add_finding(seen)
+        return seen
 
     def long_call(self, thread: int, status: Status) -> Call:
         """For the reports of torch's workers, into which the rank cannot see."""

@@ -123,6 +123,17 @@ def name_the_work(words: str) -> None:
         own.work = words
 
 
+@contextlib.contextmanager
+def starting_up(dataset: str) -> Iterator[None]:
+    """Around the user's code that runs before a pass, so that its lines are sampled too."""
+    starting = _clocks.get().sampler.starting
+    starting[threading.get_ident()] = dataset
+    try:
+        yield
+    finally:
+        del starting[threading.get_ident()]
+
+
 class _Clocks:
     def __init__(self) -> None:
         self._all: set[StageClock] = set()
@@ -130,7 +141,7 @@ class _Clocks:
         self._recorder = recorder = runtime.get().recorder
         if runtime.get().enabled:
             collections.get()  # which times them from now on
-        self._sampler = sampler = Sampler(recorder)
+        self.sampler = sampler = Sampler(recorder)
         recorder.samplers.append(
             lambda: sampler.look(
                 (each.thread.ident or 0, each.dataset, each.status, each.code.is_first, each.work)
@@ -183,7 +194,7 @@ class _Clocks:
 
     def _activity(self, own: StageClock, for_keys: bool) -> Activity:
         own.status.numbers[FOR_KEYS] = for_keys
-        call, now = self._sampler.long_call(own.thread.ident or 0, own.status), perf_counter()
+        call, now = self.sampler.long_call(own.thread.ident or 0, own.status), perf_counter()
         return Activity(
             dataset=own.dataset,
             stage=own.stage and own.status.stage,

@@ -38,9 +38,9 @@ def slow_code(case: Case) -> Remarks:
     if case.cause == "cpu":
         yield from workers.queueing(case)
     elif unusual := [*_held_up(case, lines)] or [*batches.bulk(case)]:
-        yield from [*unusual, Remark(_hottest(lines))]
+        yield from [*unusual, Remark(hottest(lines))]
         return
-    yield names(_hottest(lines))
+    yield names(hottest(lines))
     if lines and lines[0].line.startswith(_DECODING):
         yield advise(f"if training does not use it, fields= without {lines[0].line.removeprefix(_DECODING)}")
     yield from workers.more(case, *_deferring(case), *([_less_work(case, part)] if part else []))
@@ -48,7 +48,7 @@ def slow_code(case: Case) -> Remarks:
 
 def untimed(case: Case) -> Remarks:
     if case.activity in ("unknown", "blocked") or case.cause == "unknown":
-        yield Remark(_hottest(case.facts.hot_lines()))
+        yield Remark(hottest(case.facts.hot_lines()))
 
 
 def device_decoding(case: Case) -> Remarks:
@@ -66,7 +66,7 @@ def first_calls(case: Case) -> float:
     return min(once / seen, 1) if is_most else 0.0
 
 
-def _hottest(lines: list[Finding]) -> str:
+def hottest(lines: list[Finding]) -> str:
     is_seen = sum(each.value for each in lines) >= _LEAST_SEEN_SECONDS
     return f"The hottest lines: {shares(lines)}." if is_seen else ""
 

@@ -21,17 +21,22 @@ _CURES = {
 
 def start(case: Case) -> Remarks:
     setup, activity = case.setup, case.activity
+    if activity == "open" and (pages := case.basis.total(metrics.ATTEMPTS, operation="list")) >= _MANY_PAGES:
+        change = (
+            "shardscope index, explicit names or a narrower prefix: all that lies under a pattern's folder "
+            "is listed, and so are the markers of deleted versions"
+        )
+        yield Remark(f"The listing took {pages:,.0f} requests.", change, "names")
     if activity == "open" and (latency := case.readings.get("latency", 0.0)) > 2 * FAR_SECONDS:
         fact = f"The store is slow to answer, with a mean of {brief(latency)} to the first byte."
         yield Remark(
             fact, "a store that answers sooner: look at its distance and load, and at any mirror", "names"
         )
+    lines = [each for each in case.facts.all("hot_line") if each.detail == "startup"]
+    if is_users := activity != "open" and sum(each.value for each in lines) > case.view.lost.lost / 3:
+        yield names(code.hottest(lines))
     if activity in _CURES:
         yield advise(_CURES[activity], case.if_costing(0, activity) if activity == "sampler" else None)
-        if activity == "open" and case.basis.total(metrics.ATTEMPTS, operation="list") >= _MANY_PAGES:
-            yield advise(
-                "a narrower prefix or explicit names: all that lies under a pattern's folder is listed"
-            )
         return
     enough = max(case.forecast.workers_needed or 0, math.ceil(min(case.forecast.cores, setup.workers)))
     if setup.workers > 2 * enough:
@@ -43,9 +48,8 @@ def start(case: Case) -> Remarks:
     elif setup.workers and not setup.persistent and setup.passes > 1:
         yield advise(change, case.if_costing(1 / setup.passes, "startup"))
     if setup.workers <= 2 * enough:
-        change = (
-            "a cheaper worker_init_fn and, under spawn, fewer imports and less for each worker to unpickle"
-        )
+        change = "fewer imports and less for each worker to unpickle under spawn, or less memory to fork"
+        change = "a cheaper worker_init_fn" if is_users or not case.is_ours else change
         yield advise(change, case.if_costing(0, "startup"))
 
 
