@@ -37,6 +37,7 @@ class LoaderSettings(NamedTuple):
     writes: bool = False  # the samples go to `dataset.write()`, and to no trainer
     # A stage that takes in many batches' samples before it gives any, and the argument that says how many.
     gathering: Sequence[str] = ()
+    pass_ended_by: str = ""  # the setting that ends a pass before all the data has come
 
 
 class Loaders:

@@ -66,6 +66,14 @@ def is_paused(pid: int) -> bool:
     return False
 
 
+def is_handled(signal: int) -> bool:
+    """By this process, also in native code, of which Python knows nothing. True where that cannot be told."""
+    with contextlib.suppress(OSError, ValueError):
+        caught = Path("/proc/self/status").read_bytes().partition(b"SigCgt:")[2].split(b"\n")[0]
+        return bool(int(caught, 16) >> (signal - 1) & 1)
+    return True
+
+
 def seconds_by_thread() -> dict[int, float]:
     """The CPU time of each thread of this process, by its native id. Only Linux tells it."""
     with contextlib.suppress(OSError):

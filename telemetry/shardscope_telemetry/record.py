@@ -3,6 +3,7 @@
 totals.json         who it is, its totals, findings and settings, its progress over time, the time that its
                     steps lost, its troubles, its workers, and how it ended; replaced whole, every two seconds
 SIGTERM, SIGHUP     empty, unless that signal ended the process: then, the stack that it had
+crash               the same, for a crash in native code, such as SIGSEGV
 spans.jsonl         healthy streams and cache lookups, one span a line
 notable.jsonl       all other spans, kept apart so that the healthy ones cannot crowd them out
 timings.jsonl       when each batch came and each worker was in each stage, one line a second
@@ -40,7 +41,15 @@ TOTALS = "totals.json"
 TIMINGS, BAD_SAMPLES = "timings", "bad_samples"
 MAX_BAD_SAMPLES = 10_000  # for each rank
 _LONG_AGO = 300.0  # seconds, and more than the hosts' clocks differ
-SIGNALS = ("SIGTERM", "SIGHUP")
+SIGNALS, CRASH = ("SIGTERM", "SIGHUP"), "crash"
+# By the words that `faulthandler` has for them.
+CRASHES = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
@@ -233,7 +242,7 @@ def with_killed_marked(records: Sequence[RankRecord]) -> list[RankRecord]:
 
     That holds across hosts and containers, as a process id would not.
     """
-    silent = [each for each in records if each.ending.outcome != "signal" and not each.finished]
+    silent = [each for each in records if not (each.ending.signal or each.finished)]
     unclosed = {each.folder for each in silent}
     deadline = time.monotonic() + 3 * periods.SAVE
     while silent := [each for each in silent if not _has_changed(each)]:
@@ -344,11 +353,14 @@ def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
         return built(Ending, totals["ending"])
     if totals["version"] == 1 and (failure := _failure_in_spans(folder)):
         return failure
-    for path in [folder / name for name in SIGNALS] if folder else ():
+    for path in [folder / name for name in (*SIGNALS, CRASH)] if folder else ():
         with contextlib.suppress(OSError):
             if (status := path.stat()).st_size:
-                line = stacks.users_line(stacks.frames_in_dump(path.read_text(errors="replace")))
-                return Ending("signal", status.st_mtime, signal=path.name, line=line)
+                dump = path.read_text(errors="replace")
+                line = stacks.users_line(stacks.frames_in_dump(dump))
+                crash = next((name for words, name in CRASHES.items() if words in dump.split("\n")[0]), "")
+                outcome: Any = "killed" if path.name == CRASH else "signal"
+                return Ending(outcome, status.st_mtime, signal=crash or path.name, line=line)
     return Ending("unknown", float(totals["updated"]))
 
 

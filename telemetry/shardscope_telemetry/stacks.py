@@ -25,7 +25,7 @@ _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OUR_MEDIA = re.compile(r"/shardscope/(images|audio|video)\.py$")
 _OPERATOR = re.compile(r"CONTAINS_OP|INPLACE_|BINARY_(?!SUBSCR)")
 _WRAPPER = re.compile(r"_(?!_init__)|<|wrap|inner|decorate|timed_pass")
-_GLUE = re.compile(r"^(__|<)|wrap|inner|decorate|_impl")
+_GLUE = re.compile(r"^(__|<)|wrap|inner|decorate|_impl|_engine_run|_run_ddp")
 _LIBRARY = re.compile(
     rf"(?:.*/(?:site-packages|dist-packages|loader|telemetry)/|^{re.escape(_STANDARD[0])}/)(\w+)"
 )

@@ -354,3 +354,26 @@ def test_users_text_stays_text(look, tab, tmp_path):
     assert not tab.each("img, script")
     printed = run_cli("report", tmp_path).stdout
     assert shown in printed and "\x1b" not in printed
+
+
+@pytest.mark.parametrize("crashes", ["rank", "child"])
+def test_a_native_crash_has_its_signal_and_line_unless_it_was_a_childs(look, tmp_path, crashes):
+    code = """
+        import mmap, resource, tempfile
+        def touch():
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            (file := tempfile.TemporaryFile()).truncate(10_000)
+            mapped = mmap.mmap(file.fileno(), 0)
+            file.truncate(0)
+            return mapped[9_000]
+        shardscope.observe(record=sys.argv[1])
+        if sys.argv[2] == "rank" or not os.fork():
+            touch()
+        os.wait()
+        """
+    job(code, tmp_path, crashes, check=False)
+    ending = look(tmp_path)["ending"]
+    assert (ending["outcome"], ending["signal"]) == {"rank": ("killed", "SIGBUS"), "child": ("finished", "")}[
+        crashes
+    ]
+    assert ending["line"].endswith(" in touch") == (crashes == "rank")

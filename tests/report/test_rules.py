@@ -58,6 +58,14 @@ def test_a_timeout_in_a_collective_is_put_on_the_rank_that_never_came_to_it():
     assert account.particulars["Line"] == "a.py:5 in save"
 
 
+def test_a_job_that_is_ended_while_it_hangs_is_put_on_the_rank_that_the_others_await():
+    held = [Finding("long_step", "train", 60, 100, line="a.py:9 in main", detail=COLLECTIVE)]
+    stopped = Ending("signal", 100, signal="SIGTERM")
+    account = account_of([rank(0, stopped, findings=held), rank(1, stopped._replace(line="a.py:5 in save"))])
+    assert "rank 0 was waiting in a collective that rank 1 on node-1" in account.headline
+    assert account.particulars["Line"] == "a.py:5 in save"
+
+
 def test_a_rank_that_stops_alone_is_named_for_the_failure_of_the_others():
     headline = account_of([rank(0), rank(1, Ending("failed", 3600, GLOO))]).headline
     assert "rank 0 on node-0 left its loop after 100 batches" in headline

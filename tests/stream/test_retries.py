@@ -164,7 +164,7 @@ def test_a_shard_that_is_denied_after_the_listing_calls_for_no_other_way_of_acce
     store.put("s3://bucket/train/a.jsonl", b"1\n")
     dataset = shardscope.StreamingDataset("s3://bucket/train/")
     store.script("s3://bucket/train/a.jsonl", *[403] * 5)
-    with pytest.raises(shardscope.CredentialsError, match="whose keys are in use now") as raised:
+    with pytest.raises(shardscope.CredentialsError, match="its name is right") as raised:
         list(dataset)
     assert "anonymous" not in str(raised.value)
 

@@ -6,6 +6,7 @@ import time
 import uuid
 
 import pytest
+import torch
 
 import shardscope
 from shardscope import DataLoader, StreamingDataset
@@ -148,3 +149,13 @@ def test_a_scrape_does_not_touch_the_caches_disk(tmp_path):
         tell("shardscope_cache_bytes{" in page(url))
         """
     assert told(job(code, write_shards(tmp_path / "data", [8]), tmp_path / "cache"))
+
+
+def test_slices_of_a_tensor_spill_without_the_rest_of_it(tmp_path, monkeypatch):
+    written, pwrite = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *given: (written.append(len(given[1])), pwrite(*given))[1])
+    small = shardscope.ReadAhead(budget_bytes=1 << 16)
+    dataset = StreamingDataset(write_shards(tmp_path, [4]), shuffle=True, read_ahead=small)
+    slices = list(dataset.flat_map(lambda _: torch.arange(64_000).split(1000)))
+    assert sorted(each.tolist() for each in slices) == sorted(torch.arange(64_000).view(64, -1).tolist() * 4)
+    assert 0 < sum(written) < 2 * 4 * 64_000 * 8

@@ -164,6 +164,17 @@ def test_a_slow_first_batch_is_put_down_to_its_shuffle_window():
     assert "shuffle window of up to 800 MB" in found.verdict and "shuffle_bytes" in found.advice[0]
 
 
+def test_short_passes_are_put_down_to_the_setting_that_ends_them_and_not_to_the_store():
+    job = requests(Job(passes=9, pass_ended_by="batches_per_epoch=10"), 100, 0.3).run(100, 0.5, LATENCY)
+    (change,) = job.verdict(findings=[Finding("first_batch", "train", 45, 100)]).advice
+    assert change.startswith("another setting than batches_per_epoch=10")
+
+
+def test_the_worker_that_happens_to_wait_for_a_busy_store_is_not_blamed():
+    busy = [Finding("busy", "train", each, 100, worker) for worker, each in enumerate((90, 20))]
+    assert "uneven" not in str(Job().run(100, 0.5, LATENCY).verdict(findings=busy))
+
+
 def test_a_slow_first_batch_is_no_reason_for_more_workers():
     job = Job().run(30, 1, AUGMENT, step=30).run(60)
     found = job.verdict(False, [Finding("first_batch", "train", 30, 30)])

@@ -33,6 +33,7 @@ def describe(loader: DataLoader[Any], tree: Tree, job: Job, steps_before: int) -
         steps_may_differ=job.layout.uneven == "keep",
         steps_before=steps_before,
         readers_a_shard=_readers_a_shard(tree, job),
+        pass_ended_by=_pass_ended_by(tree.pipeline),
         gathering=_gathering(tree.pipeline, job.layout.batch_size),
     )
     trainer.describe(name, setup)
@@ -85,6 +86,13 @@ def _readers_a_shard(tree: Tree, job: Job) -> float:
     if others or not files or (pieces > len(files) and not files[0].url.endswith((*_SLOW_CODECS, "zst"))):
         return 0.0
     return job.layout.partitions / len(files)
+
+
+def _pass_ended_by(pipeline: Pipeline) -> str:
+    if pipeline.batches_per_epoch:
+        return f"batches_per_epoch={pipeline.batches_per_epoch}"
+    is_cut = any(len(each.parts) > 1 and each.until == "first" for each in pipeline.walk())
+    return 'mix(until="first")' * is_cut
 
 
 def _gathering(pipeline: Pipeline, batch_size: int) -> tuple[str, ...]:

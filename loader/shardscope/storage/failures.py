@@ -29,7 +29,10 @@ _FIRST_ACCESS = (
     "Check the keys' permissions and the name: without list permission a missing key looks the same. "
     "A public bucket may need anonymous=True, and some need requester_pays=True."
 )
-_LATER_ACCESS = "It was listed or indexed, so check whose keys are in use now, and whether they may read it."
+_LATER_ACCESS = (
+    "It was listed or indexed, so its name is right. Go by the store's words: the bucket's policy or "
+    "settings, such as Requester Pays, or the keys in use may have changed."
+)
 
 # The first match wins, so the specific come before the general.
 _REASONS: tuple[tuple[str, tuple[type[BaseException], ...]], ...] = (

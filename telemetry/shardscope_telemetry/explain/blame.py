@@ -25,7 +25,7 @@ ORDINARY = (
 _NAMED_BY_PART = ("slow_stage", "startup", "connecting")
 _OF_ONE_SOURCE = ("bandwidth", "throttled", "outage", "retries", "credentials", "slow_stage")
 # A loss that came once, or is brief, must be a greater share of the time than a steady one.
-_ONCE_SHARE, _BRIEF_SHARE, _BRIEF_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 2.5, 0.5
+_ONCE_SHARE, _BRIEF_SHARE, ONCE_SECONDS, _STEADY_SECONDS = 0.10, 0.25, 2.5, 0.5
 _DIFFERS = 1.25  # times
 
 
@@ -76,7 +76,7 @@ def leading(whole: View, facts: Facts) -> View:
 def is_noticeable(seconds: float, share: float, is_steady: bool = True) -> bool:
     if is_steady and seconds >= _STEADY_SECONDS:
         return share >= NOTICEABLE_SHARE
-    return share >= (_ONCE_SHARE if seconds >= _BRIEF_SECONDS else _BRIEF_SHARE)
+    return share >= (_ONCE_SHARE if seconds >= ONCE_SECONDS else _BRIEF_SHARE)
 
 
 def largest(view: View, facts: Facts) -> Blame:

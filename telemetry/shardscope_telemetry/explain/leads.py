@@ -108,6 +108,8 @@ def _failure(view: View, facts: Facts) -> Lead | None:
         return Lead(
             found, "A batch took longer than the loader's timeout=, and no worker was seen to be stuck."
         )
+    if facts.ending.error.startswith("Denied"):  # which need not be the keys' fault
+        return Lead(found, "The store has denied access.")
     has_stage = cause not in ("memory", "shared_memory", "worker_died")
     return Lead(found if has_stage else found._replace(stage="none"), f"The cause is {CAUSE_NAMES[cause]}.")
 

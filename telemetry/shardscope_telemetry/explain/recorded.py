@@ -58,6 +58,8 @@ def rank_to_judge(records: Sequence[RankRecord], job: JobLoss | None) -> RankRec
         return min(ended, key=lambda each: each.ending.time)
     if blocked := [(seen.seconds, each) for each in ended for seen in unfinished_at_end(each)]:
         return max(blocked, key=lambda pair: pair[0])[1]
+    if (waiting := awaiting(ended)) and (others := [each for each in ended if each not in waiting]):
+        return others[0]
     by_rank = {each.rank: each for each in ended or records}
     laggards = [by_rank[each.rank] for each in (job.laggards if job else ()) if each.rank in by_rank]
     return laggards[0] if laggards else max(by_rank.values(), key=_waited)
@@ -68,6 +70,18 @@ def gave_up(records: Sequence[RankRecord]) -> RankRecord | None:
     ended = (each for each in records if each.ending.outcome in BAD_ENDS)
     first = min(ended, key=lambda each: each.ending.time, default=None)
     return first if first and all(e.search(first.ending.error) for e in (_LOST_A_PEER, _TIMED_OUT)) else None
+
+
+def awaiting(records: Sequence[RankRecord]) -> list[RankRecord]:
+    """The ranks that had long been in one collective when they were last heard from."""
+    return [
+        record
+        for record in records
+        if any(
+            (each.kind, each.detail) == ("long_step", COLLECTIVE) and each.time >= record.updated - 1
+            for each in record.findings
+        )
+    ]
 
 
 def left_early(records: Sequence[RankRecord], subject: RankRecord) -> RankRecord | None:

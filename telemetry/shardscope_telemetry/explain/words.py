@@ -92,5 +92,5 @@ def ending(how: Ending | None) -> str:
     if how and how.outcome == "failed":
         return f"The job failed with {how.error.rstrip('.')}."
     if how and how.outcome == "killed":
-        return "The job was killed, or froze."
+        return f"The job was ended by {how.signal}." if how.signal else "The job was killed, or froze."
     return f"The job was ended by {how.signal}." if how and how.outcome == "signal" else ""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardscope_telemetry import catalogue, periods, private, record, settings
+from shardscope_telemetry import catalogue, machine, periods, private, record, settings
 from shardscope_telemetry.ledger import by_label
 from shardscope_telemetry.outputs.base import Output, RankView
 from shardscope_telemetry.outputs.history import history_of
@@ -39,6 +39,7 @@ class RecordOutput(Output):
         self._saved_at = 0.0
         self._saved_bad_samples = 0
         self._signal_files: dict[signal.Signals, int] = {}
+        self._crash_file: int | None = None
 
     def configure(self) -> None:
         parent = Path(self.rank.settings.record or settings.text("SHARDSCOPE_RECORD")).expanduser().absolute()
@@ -76,6 +77,10 @@ class RecordOutput(Output):
                 faulthandler.unregister(number)
             os.close(descriptor)
         self._signal_files = {}
+        if self._crash_file is not None:
+            # A forked child's crash is not the rank's. Disabling would undo handlers that were set since.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._crash_file, inheritable=False)
 
     def _note_signals(self) -> None:
         """By `faulthandler`, since a handler in Python would keep a job stuck in native code alive."""
@@ -86,6 +91,14 @@ class RecordOutput(Output):
                     descriptor = os.open(self._folder / number.name, os.O_WRONLY | os.O_CREAT, 0o666)
                     self._signal_files[number] = descriptor
                     faulthandler.register(number, descriptor, all_threads=False, chain=True)
+        # A Java VM, as for HDFS, handles some of these in its normal work.
+        are_free = not any(machine.is_handled(signal.Signals[name]) for name in record.CRASHES.values())
+        with contextlib.suppress(OSError), (self._folder / record.CRASH).open("wb") as file:
+            if self._crash_file is not None:
+                os.dup2(file.fileno(), self._crash_file, inheritable=False)
+            elif are_free:
+                self._crash_file = os.dup(file.fileno())
+                faulthandler.enable(self._crash_file, all_threads=False)
 
     def _append(self, name: str, documents: Sequence[object]) -> None:
         path = self._folder / f"{name}.jsonl"

@@ -12,6 +12,7 @@ from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.blame import ORDINARY
 from shardscope_telemetry.explain.recorded import (
     BAD_ENDS,
+    awaiting,
     gave_up,
     judge_record,
     left_early,
@@ -31,6 +32,12 @@ from shardscope_telemetry.troubles import Trouble, folded
 LEAST_SECONDS = 1.0  # of waiting and steps, for a verdict
 MOST_TROUBLES = 40
 _AMPLE_BYTES = 2 << 30
+_CRASHES = {
+    "SIGBUS": "It touched a memory-mapped file that has been cut short or rewritten, or whose disk is full.",
+    "SIGSEGV": "Native code has crashed.",
+    "SIGABRT": "Native code has given up. Its reason is on the job's stderr.",
+    "SIGILL": "Native code was built for another kind of CPU.",
+}
 
 
 class Cost(NamedTuple):
@@ -155,9 +162,11 @@ def _headline(outcome: str, subject: RankRecord, records: Sequence[RankRecord]) 
     length = duration(max(end - min(each.started for each in records), 0))
     if outcome == "running":
         return f"The job is running, {length} in."
-    if (waiter := gave_up(records)) and subject.ending.outcome != "failed":
+    waiter = gave_up(records) or next(iter(awaiting(records)), None)
+    if waiter and outcome in ("signal", "killed") and subject not in awaiting(records):
+        how = "timed out" if waiter.ending.outcome == "failed" else "was waiting"
         return (
-            f"The job hung, and ended at {moment(end)}, after {length}: rank {waiter.rank} timed out in a "
+            f"The job hung, and ended at {moment(end)}, after {length}: rank {waiter.rank} {how} in a "
             f"collective that rank {subject.rank} on {subject.host} did not come to."
         )
     if leaver := left_early(records, subject):
@@ -189,10 +198,12 @@ def _particulars(subject: RankRecord, size: int) -> dict[str, str]:
         # Any URL in an error that is not the loader's may as well be a link to some manual.
         "Shard": ending.url if ending.sample or ending.dataset else "",
     }
+    found["Cause"] = _CRASHES.get(ending.signal, "")
     if ending.outcome == "killed" and not ending.signal:
         found["Cause"] = (
             f"Its record, saved every {periods.SAVE:g} s, stops there without an ending. That is left by "
-            "SIGKILL (as when memory runs out), os._exit, a native crash, a frozen process or a lost host."
+            "SIGKILL (as when memory runs out), os._exit, a frozen process or a lost host, or by a native "
+            "crash if the program handles those itself."
         )
         free = subject.ledger.total(metrics.MEMORY_AVAILABLE)
         if free > _AMPLE_BYTES and not subject.ledger.total(metrics.MEMORY_GROWTH):
@@ -225,7 +236,7 @@ def _diagnosis(
         found = dataclasses.replace(found, verdict=verdict, evidence=found.evidence[:1])
     elif not timed and subject.ledger.total(metrics.CREDENTIAL_FAILING):  # a warning says what holds it up
         found = dataclasses.replace(found, advice=())
-    if subject.ending.outcome == "killed":
+    if subject.ending.outcome == "killed" and subject.ending.signal not in _CRASHES:
         logs = f"the kernel's log (dmesg) on {subject.host}, and the launcher's, for why the process went"
         found = dataclasses.replace(found, advice=(logs, *(() if found.cause in ORDINARY else found.advice)))
     return dataclasses.replace(found, job_waiting_share=None) if missing else found

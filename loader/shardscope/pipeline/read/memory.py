@@ -4,6 +4,7 @@ What does not fit waits on disk, so no order ever depends on it.
 """
 
 import array
+import copyreg
 import dataclasses
 import functools
 import itertools
@@ -129,9 +130,13 @@ class Pile:
         # The function at the head of a numbered record may not pickle, and is shared, so it stays here.
         heads = [each[0] if each.__class__ is tuple and callable(each[0]) else _SPILLED for each in records]
         views, ends = PickledViews(), []
+        pickler = pickle.Pickler(views, pickle.HIGHEST_PROTOCOL)
+        if torch := sys.modules.get("torch"):
+            pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduced_view}
         try:
             for head, record in zip(heads, records, strict=True):
-                pickle.dump(record if head is _SPILLED else record[1:], views, pickle.HIGHEST_PROTOCOL)
+                pickler.dump(record if head is _SPILLED else record[1:])
+                pickler.clear_memo()
                 ends.append(views.size)
         except Exception:  # a user's value, which can then only stay in memory
             return False
@@ -147,6 +152,13 @@ class Pile:
             return kept
         record = pickle.loads(self._spilled[0].file.read(self._starts[at], self._ends[at]))
         return record if kept is _SPILLED else (kept, *record)
+
+
+def _reduced_view(tensor: Any) -> Any:
+    """torch pickles a slice with all that it was cut from."""
+    is_plain = str(tensor.layout) == "torch.strided" and not (tensor.requires_grad or vars(tensor))
+    is_slice = is_plain and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return (tensor.clone() if is_slice else tensor).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 class PickledViews(list[Any]):

@@ -53,7 +53,7 @@ def throttling(case: Case) -> Remarks:
 def keys(case: Case) -> Remarks:
     facts, total = case.facts, case.view.ledger.total
     yield _latest(facts.first("key_failure") or facts.first("failure"))
-    if asked := total(metrics.CREDENTIAL_REFRESHES):
+    if (asked := total(metrics.CREDENTIAL_REFRESHES)) > 1:
         yield Remark(f"Keys were asked for {asked:,.0f} times.")
     failed = {each: total(metrics.CREDENTIAL_REFRESHES, outcome=each) for each in _AFTER_FAILED_REFRESHES}
     if any(failed.values()):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
-from shardscope_telemetry.explain.blame import ORDINARY
+from shardscope_telemetry.explain.blame import ONCE_SECONDS, ORDINARY
 from shardscope_telemetry.explain.facts import Facts
 from shardscope_telemetry.explain.remarks.case import Case, Remark, names
 from shardscope_telemetry.explain.tails import bound_of, tail_of
@@ -52,7 +52,8 @@ def troubles(ledger: Ledger, facts: Facts) -> list[LoopCost]:
     found = [LoopCost(share * stepped / (timed or 1), text) for share, text in _in_steps(ledger, facts)]
     between = facts.all("between_line")
     seconds = sum(each.value for each in between)
-    if seconds >= max(_PAUSES_SHARE * (timed + seconds), 1.0):
+    least = 1.0 if any(each.passes > 1 for each in facts.setups.values()) else ONCE_SECONDS
+    if seconds >= max(_PAUSES_SHARE * (timed + seconds), least):
         share = seconds / (timed + seconds)
         text = (
             f"Another {words.lasting(seconds)}, or {share:.0%} of all the time, passed in your own code "
@@ -105,7 +106,7 @@ def _lines(facts: Facts) -> Iterator[str]:
     if sum(each.value for each in found) >= _LEAST_SAMPLED_SECONDS and (listed := shares(found)):
         yield f"The steps' time went to {listed}."
         if facts.world_size > 1 and "torch's backward" in found[0].line:
-            yield "Under DDP, the backward pass includes the exchange of all gradients."
+            yield "Under DDP, each backward pass exchanges all gradients, unless it is within no_sync()."
 
 
 def longest(facts: Facts) -> Iterator[str]:

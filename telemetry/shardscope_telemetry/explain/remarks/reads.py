@@ -97,15 +97,16 @@ def _late_first_bytes(case: Case, ledger: Ledger, size: float) -> Remarks:
     elif 0 < size < SMALL_OBJECT_BYTES:
         change = f"shardscope pack, for fewer and larger objects: a read now brings {sized(size)}"
         yield advise(change, case.if_costing(0, "first_byte"))
-    quickest, usual = (bound_of(ledger, metrics.FIRST_BYTE, share) for share in (0.01, 0.5))
+    quickest, usual = (bound_of(ledger, metrics.FIRST_BYTE, share) for share in (0, 0.5))
     if usual >= max(_QUEUED_TIMES * quickest, FAR_SECONDS):
         yield names(
-            f"The store or its line is busy, not far: the quickest answers took under {quickest:g} s."
+            f"The store or its line is busy, not far: the quickest answers took under {quickest:g} s, and "
+            f"the rest queue, at {case.readings.get('requests', 0):,.0f} requests a second."
         )
-        yield advise("a store that can serve more, or less other traffic to it")
+        yield advise("a store or gateway that serves more requests a second, or less other traffic to it")
     elif (latency := readings_of(ledger).get("latency", 0.0)) > FAR_SECONDS:
         change = "a store that answers sooner, such as a bucket in the same region as this machine"
-        if bound_of(case.whole, metrics.FIRST_BYTE, 0.01) * _QUEUED_TIMES <= usual:
+        if bound_of(case.whole, metrics.FIRST_BYTE, 0) * _QUEUED_TIMES <= usual:
             change = "a store that answers as soon as it did: look at its load and health, and at the network"
         yield advise(change, case.if_costing(_NEAR_SECONDS / latency, "first_byte"))
 

@@ -75,11 +75,12 @@ def _of_many(case: Case, share: float, passes: int, batches: float) -> Remark:
     if case.cause in ("connecting", "startup") or code.first_calls(case):  # which have better cures
         return Remark(fact)
     change = "one long pass, as over dataset.repeat(), since nothing is read ahead between passes"
+    if ended_by := case.setup.pass_ended_by:
+        fact += f" They are cut short by {ended_by}."
+        change = f"another setting than {ended_by}, for long passes: nothing is read ahead between them"
     if window := case.setup.window_bytes:
         fact += f" Each first fills a shuffle window of up to {sized(window)}."
-        change += "; or a lower shuffle_bytes="
-    # A quicker store would help as well, but the work of one batch is not worth making cheaper.
-    return Remark(fact, change, "names") if case.cause in metrics.STORE_CAUSES else explains(fact, change)
+    return explains(fact, change)
 
 
 def _of_one(case: Case) -> Remark:

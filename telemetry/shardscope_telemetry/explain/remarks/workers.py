@@ -117,7 +117,8 @@ def shares(case: Case) -> Remarks:
             "partitions= of at least the ranks times their workers, or no partitions=",
         )
     busy = [each for each in case.facts.all("busy") if each.dataset == loader][:KEPT]
-    if setup.workers < 2 or not busy:
+    # Workers share the store's queue, so the one that happens to be awaited takes up all of that waiting.
+    if setup.workers < 2 or not busy or case.cause == "bandwidth":
         return
     least = busy[-1].value if len(busy) >= min(setup.workers, KEPT) else 0.0
     if busy[0].value >= max(_UNEVEN_TIMES * least, _LEAST_BUSY_SECONDS):
