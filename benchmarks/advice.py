@@ -233,9 +233,13 @@ CASES = {
         lambda _: CALM,
     ),
     "connections": Case(FAR, r"connections=(\d+)", read_ahead),
-    "slow-lines": Case(SLOW_LINES, r"add up.*connections=(\d+)", read_ahead),
+    "slow-lines": Case(
+        replace(SLOW_LINES, read_ahead=shardscope.ReadAhead(connections=8)), r"connections=(\d+)", read_ahead
+    ),
     "cache": Case(
-        replace(SLOW_LINES, epochs=2), "cache_dir=", lambda _: {"cache": True, "unmeasured_epochs": 1}
+        replace(SLOW_LINES, epochs=2, step=0.02),
+        "cache_dir=",
+        lambda _: {"cache": True, "unmeasured_epochs": 1},
     ),
     "cache-disk": Case(
         Job(cache=True, trouble=slow_cache_disk, counts_start=True), "on a faster disk", lambda _: CALM

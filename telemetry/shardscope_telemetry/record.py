@@ -357,7 +357,7 @@ def _ending(totals: Mapping[str, Any], folder: Path | None) -> Ending:
         with contextlib.suppress(OSError):
             if (status := path.stat()).st_size:
                 dump = path.read_text(errors="replace")
-                line = stacks.users_line(stacks.frames_in_dump(dump))
+                line = stacks.sampled(stacks.frames_in_dump(dump)).line
                 crash = next((name for words, name in CRASHES.items() if words in dump.split("\n")[0]), "")
                 outcome: Any = "killed" if path.name == CRASH else "signal"
                 return Ending(outcome, status.st_mtime, signal=crash or path.name, line=line)

@@ -198,12 +198,26 @@ def test_a_far_store_calls_for_connections_only_where_the_user_has_set_them(conn
     assert re.findall(r"connections=(\w+)", advice) == advised and "shardscope pack" in advice
 
 
-def test_slow_transfers_may_be_a_full_link_or_too_few_reads_at_once():
+def test_slow_transfers_on_many_connections_call_for_a_measurement_and_not_for_more():
     job = Job(budget_bytes=14 << 20, window_bytes=8 << 20).run(100, 0.5, LATENCY | {"activity": "body"})
     job.add(catalogue.STREAMS, 1000).add(catalogue.READ_BYTES, 1000 << 17, source="store")
     (reads,) = job.verdict().advice
-    assert reads.startswith("shardscope doctor")
-    assert "connections add up" in reads and "connections=64, budget_bytes=24 << 20" in reads
+    assert reads.startswith("shardscope doctor") and "ReadAhead" not in reads
+
+
+@pytest.mark.parametrize("size", [1e8, 1e10])
+def test_slow_transfers_of_one_huge_object_are_told_so(size):
+    job = Job(object_bytes=size).run(100, 0.5, LATENCY | {"activity": "body"})
+    job.add(catalogue.STREAMS, 100).add(catalogue.READ_BYTES, 1e8, source="store")
+    assert ("one or two objects" in job.verdict().verdict) == (size > 1e9)
+
+
+def test_a_loop_that_is_stuck_on_a_failing_request_is_told_the_failure():
+    job = Job().run(100)
+    stuck = Finding("stepping", "train", 20, job.now, line="a.py:5 in save, calling shardscope's push")
+    failure = Finding("failure", "", 0, job.now - 1, detail="HTTP 507 XMinioStorageFull")
+    assert "HTTP 507" in job.verdict(findings=[stuck, failure]).verdict
+    assert "HTTP 507" not in str(job.verdict(findings=[stuck, failure._replace(time=job.now - 30)]))
 
 
 @pytest.mark.parametrize("quickest", [0.02, 0.6])

@@ -186,9 +186,11 @@ def _throughput(client: Client, objects: list[ObjectInfo], ranged: bool) -> Find
     connections = client.read_ahead.connections or tuning.FEWEST
     one, many = (_rate(client, list(itertools.islice(parts, count))) for count in (1, connections))
     detail = f"{one:,.1f} MB/s on one connection, {many:,.1f} MB/s on {connections}."
+    add_up = many > one * connections / 2
     if max(one, many) >= SLOW_MBPS:
-        return Finding("throughput", "ok", detail)
-    if many > one * connections / 2:
+        more = "more workers or ReadAhead(connections=)" if add_up else "smaller samples or cache_dir="
+        return Finding("throughput", "ok", f"{detail} A job that needs more gains by {more}.")
+    if add_up:
         fix = "Each connection is slow, but they add up: use more workers, or set ReadAhead(connections=)."
     else:
         fix = (

@@ -146,8 +146,8 @@ def _job(view: View, facts: Facts) -> Lead | None:
         return None
     cause, worst = max(job.causes, key=job.causes.__getitem__), job.laggards[0]
     found = blame(cause, view, facts)
-    is_once = cause == "startup" or found.is_over or facts.first_wait(view.ledger) > job.lost / 2
-    if not is_noticeable(job.lost, job.share, not is_once):
+    is_first = facts.first_wait(view.ledger) > job.lost / 2
+    if not is_noticeable(job.lost, job.share, not (cause == "startup" or found.is_over or is_first)):
         return None
     # Ranks that agree on an epoch's end wait for each other in the loader too.
     waited = view.lost.lost - view.lost.causes.get("other_rank", 0.0)
@@ -174,6 +174,8 @@ def _job(view: View, facts: Facts) -> Lead | None:
         else ""
     )
     to = " to" if job.causes[cause] > job.lost / 2 else " waiting for data, the largest part of it to"
+    if is_first:
+        to, when = " waiting for the first batch, the largest part of it to", ""
     return Lead(
         found._replace(spell=None) if turns else found, f"{start}{to} {found.name}{turns}.{when}{unlike}"
     )

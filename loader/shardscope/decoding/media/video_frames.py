@@ -13,7 +13,7 @@ from shardscope_telemetry.emit import events, stages
 TOLERANCE = 0.001  # seconds. Matroska rounds every frame's time to this
 
 _SHORTEST_SEEK = 0.25  # seconds. Over less, decoding on costs about the same
-_MANY_PASSED = 64
+_MANY_PASSED = 32
 
 
 class Frame(NamedTuple):
@@ -81,8 +81,11 @@ class Playhead:
                 return False
             passed += 1
         if passed >= _MANY_PASSED and self._can_seek and (own := stages.clock_in_a_stage()):
-            fact = f"A video's frame took decoding {passed:,} others, as its key frames are far apart."
-            events.circumstance(own.dataset, "code", fact, "videos with more key frames, as by ffmpeg -g 16")
+            fact = f"A video's frame took decoding {passed:,} others, which were then dropped."
+            change = (
+                "videos with more key frames (ffmpeg -g 16), or at a frame rate near the one that is used"
+            )
+            events.circumstance(own.dataset, "code", fact, change)
         return True
 
     def timeline(self) -> list[float]:

@@ -41,9 +41,11 @@ def slow_code(case: Case) -> Remarks:
         yield from [*unusual, Remark(hottest(lines))]
         return
     yield names(hottest(lines))
-    if lines and lines[0].line.startswith(_DECODING):
-        yield advise(f"if training does not use it, fields= without {lines[0].line.removeprefix(_DECODING)}")
-    yield from workers.more(case, *_deferring(case), *([_less_work(case, part)] if part else []))
+    cheaper = [_less_work(case, part)] if part else []
+    if lines and (field := lines[0].line.removeprefix(_DECODING)) != lines[0].line:
+        yield advise(f"fields= without {field} if training does not use it, or else a cheaper encoding of it")
+        cheaper = []  # which would be about the shards
+    yield from workers.more(case, *_deferring(case), *cheaper)
 
 
 def untimed(case: Case) -> Remarks:
@@ -107,6 +109,7 @@ def _held_up(case: Case, lines: list[Finding]) -> Remarks:
         elsewhere = sum(each.value for each in lines[1:]) / sum(each.value for each in lines) if lines else 0
         take_turns = setup.workers > 1 and elsewhere >= 0.5 / setup.workers
         yield names(f"It is blocked, not running, for {blocked / seconds:.0%} of its time{at}.", take_turns)
+        yield from () if take_turns else workers.deeper_queues(case)
         change = f"shorter waits in {case.part.words}{at}, such as for a lock, a disk or a server"
         yield advise(f"{change}: at half the time", case.if_costing(0.5, activity, name=name))
         if not take_turns:

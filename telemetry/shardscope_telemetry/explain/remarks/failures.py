@@ -66,9 +66,9 @@ def keys(case: Case) -> Remarks:
         return  # the error says the rest
     # Keys are replaced ahead of their expiry, so unless that has failed, a refusal comes before it.
     if refused := case.whole.total(metrics.RETRIES, reason="auth"):
-        yield names(f"The store refused the keys of {counted(refused, 'request')} before any stated expiry.")
-        yield advise(
-            "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them"
+        yield explains(
+            f"The store refused the keys of {counted(refused, 'request')} before any stated expiry.",
+            "a true expiry for the keys: check expires_at, this machine's clock, and what revokes them",
         )
     yield advise("a quicker issuer of the keys", case.if_cured())
 

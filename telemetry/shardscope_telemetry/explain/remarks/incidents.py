@@ -26,7 +26,9 @@ def long_call(case: Case) -> Remarks:
             limit = "a time limit on" if is_hang else "a limit on the work of"
             yield advise(f"{limit} {found.line}", case.if_cured())
         if found.sample and (is_hang or facts.culprits("slow_sample", case.basis)):
-            yield advise(f"mend or filter out {words.sample(found)}, and any that are like it")
+            yield advise(
+                f"mend or filter out {words.sample(found)}, and any that are like it", case.if_cured()
+            )
 
 
 def _stuck(case: Case, found: Finding) -> str:
@@ -57,8 +59,8 @@ def death(case: Case) -> Remarks:
         yield names(f"Worker {found.worker} {found.detail}{memory}{on}{more}.")
     if found is None or "SIGKILL" in found.detail:
         yield advise(
-            "the kernel's log (dmesg): if memory ran out, look for what a stage or collate_fn keeps, "
-            "give the job more, or lower shuffle_bytes"
+            "the logs of the kernel (dmesg) and of any daemon such as systemd-oomd: if it was for memory, "
+            "look for what a stage or collate_fn keeps, give the job more, or lower shuffle_bytes"
         )
     if found and found.sample:
         yield advise(f"the same code on {words.sample(found)} with num_workers=0, to see if it is at fault")
@@ -89,6 +91,9 @@ def later_pass(case: Case) -> Remarks:
 def halt(case: Case) -> Remarks:
     if found := case.facts.first("stepping"):
         yield names(f"It is at {found.line}.")
+        failure = case.facts.first("failure")
+        if failure and failure.time > found.time - found.value:
+            yield names(f"Meanwhile a request has failed: {failure.detail.rstrip('.')}.")
     if case.setup.steps_may_differ and case.facts.job and case.facts.job.deadlock:
         yield Remark(
             'With uneven="keep", one rank can run out of batches first.', "the default uneven=", "names"

@@ -5,14 +5,14 @@ import math
 from shardscope_telemetry import catalogue as metrics
 from shardscope_telemetry.explain import words
 from shardscope_telemetry.explain.remarks import workers
-from shardscope_telemetry.explain.remarks.case import Case, Remarks, advise, explains, names
+from shardscope_telemetry.explain.remarks.case import Case, Remark, Remarks, advise, explains, names
 from shardscope_telemetry.explain.tails import bound_of, late_answers
 from shardscope_telemetry.ledger import Ledger
 from shardscope_telemetry.lines import shares
 from shardscope_telemetry.loaders import LoaderSettings
 from shardscope_telemetry.vitals import readings_of, sized
 
-SMALL_OBJECT_BYTES = 256 << 10
+SMALL_OBJECT_BYTES, _HUGE_OBJECT_BYTES = 256 << 10, 256 << 20
 _MOST_CONNECTIONS = 64  # for a worker; more only compete for its GIL
 FAR_SECONDS, _NEAR_SECONDS = 0.1, 0.02  # to a store's first byte
 _QUEUED_TIMES = 10
@@ -35,15 +35,14 @@ def bandwidth(case: Case) -> Remarks:
             f"Your code makes these reads itself, one at a time and with no read-ahead, at {shares(lines)}."
         )
     if not case.is_ours:
-        yield advise(
-            "more reads at once: the loader spends its time blocked, so more workers need no more cores"
-        )
+        change = "more reads at once: more workers, which need no more cores as they are mostly blocked"
         if not case.basis.total(metrics.STAGE_SECONDS, stage="parse"):
-            yield advise("a shardscope.StreamingDataset, which reads ahead and times each stage")
+            change += "; or a shardscope.StreamingDataset, which reads ahead and times each stage"
         elif is_asked:
-            yield advise(
-                "shardscope.DataLoader(dataset, sampler=) in place of dataset[i], since that reads ahead"
+            change += (
+                "; or shardscope.DataLoader(dataset, sampler=), which reads ahead, in place of dataset[i]"
             )
+        yield advise(change)
     elif is_asked or (case.found.part and not case.part.source):  # what `open()` reads has no dataset
         change = "the data that a stage reads for itself, stored in the samples or loaded once"
         yield from workers.more(case, advise(change, case.if_cured()))
@@ -60,8 +59,11 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
     if not is_latency and 0 < (rate := (readings := readings_of(ledger)).get("rate", 0)) < _SLOW_RATE:
         yield names(
             f"The reads bring {sized(rate * max(readings.get('at_once', 1), 1))}/s in all, and only "
-            f"{sized(rate)}/s on each connection: the link is full, or the server limits each reply."
+            f"{sized(rate)}/s on each connection: the link is full, or the store limits that rate."
         )
+    if not is_latency and setup.object_bytes > max(case.whole.total(metrics.READ_BYTES), _HUGE_OBJECT_BYTES):
+        change = "shardscope rewrite, for many smaller shards, if the link is not full"
+        yield Remark("All reads are of one or two objects, and some stores limit each.", change, "names")
     at_once = max(min(setup.connections or math.inf, room), 1)
     are_few = at_once < (_MOST_CONNECTIONS if setup.connections == at_once else _MOST_CONNECTIONS / 4)
     if are_few:
@@ -69,15 +71,15 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
         wanted = min(math.ceil(2 * too_slow * at_once), _MOST_CONNECTIONS)
         change = _with_room(setup, setup.connections and max(wanted, setup.connections), wanted, size)
         change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
-        yield advise(change, case.if_costing(at_once / wanted / too_slow, *READING))
+        # A pass's first batch waits for one whole read, however many are made at once.
+        each = ledger.total(metrics.REQUEST_SECONDS) / max(ledger.total(metrics.STREAMS), 1)
+        firsts = min(each * setup.passes, sum(first.value for first in case.facts.all("first_batch")))
+        least = firsts / max(case.view.lost.causes.get("bandwidth", 0.0), firsts, 1e-9)
+        yield advise(change, case.if_costing(max(at_once / wanted / too_slow, least), *READING))
     if is_latency:
         yield from _late_first_bytes(case, ledger, size)
-    else:  # read-ahead takes slow transfers for a full link
-        change = _with_room(setup, _MOST_CONNECTIONS, _MOST_CONNECTIONS, size)
-        yield advise(
-            "shardscope doctor on this machine. If the link is full, fewer bytes a sample or a faster link"
-            + f"; if connections add up, {change}" * (not setup.connections and not are_few)
-        )
+    else:  # a job cannot tell, since its other workers and ranks share the link
+        yield advise("shardscope doctor on this machine, which measures whether more connections bring more")
     if not setup.cached and setup.passes > 1:
         change = "cache_dir=, since each epoch reads the data again; this holds once it is filled"
         yield advise(change, case.if_costing(0, *READING))

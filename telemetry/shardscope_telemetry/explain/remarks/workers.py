@@ -31,14 +31,14 @@ def more(case: Case, *cheaper: Remark) -> Remarks:
     most = min(forecast.most_useful_workers, _MOST_TIMES * max(setup.workers, 1))
     count = min(forecast.workers_needed or most, most)
     if not is_cpu:
-        yield from _deeper_queues(case)
+        yield from deeper_queues(case)
     if not is_cpu and count > setup.workers:
         left = forecast.waiting(workers=count)
         effect = "end the waiting" if count == forecast.workers_needed and left < 0.05 else "cut the waiting"
         effect = f"be faster, {_IDLE_LOOP}" if forecast.is_idle_loop else effect
         yield advise(f"{counted(count, 'worker')} would {effect}; {have}", left)
     if is_cpu and setup.workers > 2 * most:
-        yield advise(f"fewer workers: {most} would do as much, and the rest only queue; {have}")
+        yield Remark(f"{counted(most, 'worker')} would do as much, and the rest only queue.")
     part = min(_MOST_TIMES * cores / max(forecast.cores_needed, 1e-9), 1.0)
     wanted = max(math.ceil(part * forecast.load), setup.workers)
     wanted_cores = math.ceil(round(part * forecast.cores_needed, 2))
@@ -70,7 +70,7 @@ def queueing(case: Case) -> Remarks:
         yield Remark(f"The workers ran for {ran} and queued for a core for {words.lasting(queued)}.")
 
 
-def _deeper_queues(case: Case) -> Remarks:
+def deeper_queues(case: Case) -> Remarks:
     setup, few = case.setup, stops(case.basis)
     if few and setup.gathering and case.forecast.load < 1.2 * setup.workers:
         yield gathering(case)
