@@ -1,11 +1,12 @@
 """The one place that deals with fork and pickle."""
 
+import contextlib
 import gc
 import multiprocessing.context
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ def pickling_for_child() -> bool:
 # Freezing in the parent would do too, but would put off collecting its own garbage, and undo its own freeze.
 _forking = threading.RLock()
 _was_collecting: list[bool] = []
+_NEVER = 2**31 - 7
 
 
 def _pause_collector() -> None:
@@ -68,6 +70,24 @@ def _resume_collector() -> None:
         if _was_collecting.pop():
             gc.enable()
         _forking.release()
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Around a look at another thread's frames.
+
+    Python 3.11 may collect garbage while it makes their objects. If a finalizer then lets the other thread
+    run, the process crashes or hangs (CPython's gh-106883). Programs turn the collector on and off
+    themselves, so this moves its threshold, to a value that shows whether they have set theirs meanwhile.
+    """
+    with _forking:
+        usual = gc.get_threshold()[0]
+        gc.set_threshold(_NEVER)
+        try:
+            yield
+        finally:
+            if gc.get_threshold()[0] == _NEVER:
+                gc.set_threshold(usual)
 
 
 def _after_fork() -> None:

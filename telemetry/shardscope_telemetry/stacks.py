@@ -4,11 +4,14 @@ import dis
 import functools
 import itertools
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
+
+from shardscope_telemetry.process import no_collection
 
 Frame = tuple[str, int, str]  # file, line, function
 
@@ -32,10 +35,18 @@ _LIBRARY = re.compile(
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 
 
-def frames_of(frame: FrameType | None) -> list[Frame]:
+def of_thread(thread: int) -> list[Frame]:
     """Innermost first."""
-    walked = traceback.walk_stack(frame) if frame else ()
-    return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walked]
+    return _looked_at(thread)[0]
+
+
+def _looked_at(thread: int) -> tuple[list[Frame], tuple[CodeType, int] | None]:
+    """And the instruction that it is at."""
+    with no_collection():
+        frame = sys._current_frames().get(thread)
+        place = frame and (frame.f_code, frame.f_lasti)
+        walked = traceback.walk_stack(frame) if frame else ()
+        return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walked], place
 
 
 def frames_in_dump(dump: str) -> list[Frame]:
@@ -76,14 +87,14 @@ def sampled(frames: Sequence[Frame], with_caller: bool = True) -> Sampled:
     return Sampled(as_text(frames[:1]))
 
 
-def sampled_in_stage(frame: FrameType | None, work: str = "") -> Sampled:
+def sampled_in_stage(thread: int, work: str = "") -> Sampled:
     """For a thread that is running. `work` is better than a library's line.
 
     It lets another thread look only at a call or at the turn of a loop, so the time of an operator, such as
     `in` on a long list, shows at the next of those.
     """
-    place = frame and (frame.f_code, frame.f_lasti)
-    found = sampled(frames := frames_of(frame))
+    frames, place = _looked_at(thread)
+    found = sampled(frames)
     if work and not called_by_us(frames):
         return Sampled(work)
     operator = place and users_line(frames) == as_text(frames[:1]) and _operator_before(*place)

@@ -235,3 +235,25 @@ def test_importing_starts_nothing_and_one_switch_turns_everything_off(tmp_path):
         result = job(code, tmp_path / "record", env=collector.env | {"SHARDSCOPE_TELEMETRY": 0})
     assert told(result) == [False, {}]
     assert not (result.stderr or collector.raw or list(tmp_path.iterdir()))
+
+
+def test_looking_at_a_thread_survives_collections_that_let_go_of_the_gil():
+    """Python 3.11 collects while it makes frame objects, and then crashes or hangs if the thread moves on."""
+    code = """
+        import gc
+        from shardscope_telemetry import stacks
+        def deep(depth):
+            return deep(depth - 1) if depth else time.sleep(0)
+        def busy():
+            while time.monotonic() < until:
+                deep(300)
+        gc.callbacks.append(lambda *_: time.sleep(0))
+        gc.set_threshold(20)
+        sys.setswitchinterval(1e-5)
+        until, depths = time.monotonic() + float(sys.argv[1]), set()
+        (thread := threading.Thread(target=busy)).start()
+        while thread.is_alive():
+            depths.add(len(stacks.of_thread(thread.ident)))
+        tell([max(depths) > 300, gc.get_threshold()[0]])
+        """
+    assert told(job(code, 1)) == [True, 20]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -98,7 +97,7 @@ def _sampler(dataset: str) -> Callable[[], None]:
     thread, clock, recorder = threading.get_ident(), stages.clock(), runtime.get().recorder
 
     def look() -> None:
-        frames = stacks.frames_of(sys._current_frames().get(thread))
+        frames = stacks.of_thread(thread)
         called = list(itertools.takewhile(lambda frame: not frame[0].endswith(_FETCHER), frames))
         # Our own stages have their own sampler, and reads count only where the user's code asks for them.
         if 0 < len(called) < len(frames) and (

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from shardscope_telemetry.findings import Ending, ending_of
+from shardscope_telemetry.process import no_collection
 
 
 def make_exits_visible() -> None:
@@ -51,7 +52,8 @@ class Exit:
     def __init__(self) -> None:
         self._exited: _Exited | None = None
         self._program: FrameType | None = None  # its outermost frame
-        with contextlib.suppress(Exception):  # without the private parts, an exit reads as a success
+        # Without the private parts, an exit reads as a success.
+        with contextlib.suppress(Exception), no_collection():
             main = sys._current_frames()[threading.main_thread().ident or 0]
             *_, (self._program, _) = traceback.walk_stack(main)
             _on_final_read(SystemExit, "code", self._note)

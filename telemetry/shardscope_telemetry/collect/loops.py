@@ -1,6 +1,5 @@
 """Samples where the training loop is while it waits for no batch: in its steps, and before each pass."""
 
-import sys
 import threading
 import time
 from collections.abc import Collection
@@ -56,9 +55,7 @@ class Loops:
             for each in self._since_pass.greatest():
                 self._kept.add(each)
             self._since_pass, self._still = Findings(), ("", 0.0)
-        elif stacks.has_users_code(
-            stacks.frames_of(sys._current_frames().get(thread))
-        ):  # and is no idle notebook
+        elif stacks.has_users_code(stacks.of_thread(thread)):  # and is no idle notebook
             self._since_pass.add(seen := _line(thread, "between_line", dataset, seconds))
             self._still = (seen.line, self._still[1] + seconds if seen.line == self._still[0] else 0.0)
             if seen.detail == COLLECTIVE and self._still[1] >= LEAST_LONG_STEP:
@@ -92,6 +89,6 @@ def _apart() -> dict[str, float]:
 
 
 def _line(thread: int, kind: Kind, dataset: str, seconds: float) -> Finding:
-    frames = stacks.frames_of(sys._current_frames().get(thread))
+    frames = stacks.of_thread(thread)
     detail = COLLECTIVE * stacks.may_await_ranks(frames, is_on_gpu=bool(identity.device()))
     return Finding(kind, dataset, seconds, time.time(), detail=detail, **stacks.sampled(frames)._asdict())

@@ -109,7 +109,7 @@ class Observer:
             self._logs[dataset].done = live.get().step(dataset)
         for trainer in self.stretches:
             if seconds := trainer.long_step():
-                line = stacks.users_line(stacks.frames_of(sys._current_frames().get(trainer.thread or 0)))
+                line = stacks.users_line(stacks.of_thread(trainer.thread or 0))
                 self.under_way.append(Finding("stepping", trainer.dataset, seconds, time.time(), line=line))
         ours = {each.pid for each in self.stretches if each.number is not None}
         self._recent.move_on({each.pid for each in processes}, ours)
@@ -139,7 +139,7 @@ class Observer:
         stretch = self.stretches.get(producer) if producer else None
         if producer and producer.thread and "torch.distributed" in sys.modules:
             # A wrapper may get its batches from another rank, as Accelerate's dispatch_batches does.
-            frames = stacks.frames_of(sys._current_frames().get(producer.thread))
+            frames = stacks.of_thread(producer.thread)
             self._recent.in_collectives[wait.dataset].append(stacks.may_await_ranks(frames, is_on_gpu=True))
         if wait.activity:
             sight = Sight(wait.activity)

@@ -19,9 +19,9 @@ from shardscope_telemetry.collect.overdue import Overdue
 from shardscope_telemetry.collect.peers import Peers
 from shardscope_telemetry.collect.receiver import Receiver
 from shardscope_telemetry.collect.sightings import Stays, sightings
-from shardscope_telemetry.emit.moments import fair_moment
 from shardscope_telemetry.findings import KEPT, Ending, Finding
 from shardscope_telemetry.ledger import Ledger
+from shardscope_telemetry.moments import fair_moment
 from shardscope_telemetry.outputs.base import Output
 from shardscope_telemetry.outputs.history import history_of
 from shardscope_telemetry.outputs.wanted import open_wanted

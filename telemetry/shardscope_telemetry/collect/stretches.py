@@ -1,7 +1,6 @@
 """Follows what each producer of batches does, from its status, and fetches its stack if it stays there."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +76,7 @@ def fetch_stack(stretch: Stretch, processes: Sequence[ProcessState]) -> None:
     state = next((each for each in processes if each.pid == producer.pid), None)
     silence = time.monotonic() - state.heard_at if state else stretch.seconds
     if producer.thread is not None:
-        frames = stacks.frames_of(sys._current_frames().get(producer.thread))
+        frames = stacks.of_thread(producer.thread)
     elif state and silence < min(stretch.seconds, SILENT_SECONDS) and state.stack:
         frames = state.stack
     elif not stretch.frames and min(silence, stretch.seconds) >= SILENT_SECONDS:

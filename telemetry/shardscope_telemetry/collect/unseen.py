@@ -1,6 +1,5 @@
 """What can be told of a wait that is not for a worker of ours: torch's workers only send reports."""
 
-import sys
 import time
 from collections.abc import Sequence
 
@@ -42,7 +41,7 @@ def hold_up(
     # Where workers report a stage, that says what the wait is for.
     if doing or wait.producer is None or not causes.stands_out(wait.seconds, longest, hang_seconds):
         return None
-    frames = stacks.frames_of(sys._current_frames().get(wait.producer.thread or 0))
+    frames = stacks.of_thread(wait.producer.thread or 0)
     return Stretch(
         wait.producer,
         ("computing", 0.0, NO_ITEM),

@@ -7,7 +7,7 @@ import threading
 import time
 
 from shardscope_telemetry import identity, periods
-from shardscope_telemetry.emit.moments import fair_moment
+from shardscope_telemetry.moments import fair_moment
 from shardscope_telemetry.wire import dumps, quick_json
 from shardscope_telemetry.wire.recorder import Recorder
 

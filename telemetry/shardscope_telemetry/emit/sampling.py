@@ -1,7 +1,6 @@
 """A light sampling of the user's code, from another thread: its hottest lines and largest samples."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -67,7 +66,7 @@ class Sampler:
                     self._recorder.add_finding(found)
 
     def _add_line(self, thread: int, dataset: str, stage: str, work: str = "") -> Finding:
-        where = stacks.sampled_in_stage(sys._current_frames().get(thread), work)._asdict()
+        where = stacks.sampled_in_stage(thread, work)._asdict()
         seen = Finding("hot_line", dataset, periods.LOOK, time.time(), detail=stage, **where)
         self._recorder.add_finding(seen)
         return seen

@@ -4,7 +4,6 @@ import contextlib
 import math
 import operator
 import os
-import sys
 import threading
 import weakref
 from collections import deque
@@ -123,7 +122,7 @@ class Recorder:
             notes=notes,
             activities=activities,
             findings=findings.greatest(),
-            stack=[] if worker is None else stacks.frames_of(sys._current_frames().get(main)),
+            stack=[] if worker is None else stacks.of_thread(main),
         )
 
     def _catch_up(self) -> None:

@@ -10,7 +10,6 @@ from shardscope_telemetry.lines import by_line, shares
 
 _LEAST_SECONDS, _LEAST_SEEN_SECONDS = 0.5, 0.25
 _DECODING = "decoding the field "
-_PHOTO_BYTES = 16 << 10  # a mean sample of text is smaller
 _CHEAPER = {
     "parse": "data that is cheaper to parse: few fields, large row groups, and arrays as bytes, not text",
     "decompress": "shards that are not compressed",
@@ -45,7 +44,8 @@ def slow_code(case: Case) -> Remarks:
     if lines and (field := lines[0].line.removeprefix(_DECODING)) != lines[0].line:
         yield advise(f"fields= without {field} if training does not use it, or else a cheaper encoding of it")
         cheaper = []  # which would be about the shards
-    yield from workers.more(case, *_deferring(case), *cheaper)
+    yield from _deferring(case)
+    yield from workers.more(case, *cheaper)
 
 
 def untimed(case: Case) -> Remarks:
@@ -121,18 +121,13 @@ def _held_up(case: Case, lines: list[Finding]) -> Remarks:
 
 def _deferring(case: Case) -> Remarks:
     """Without a forecast, since the GPU's rate of decoding has not been measured in this job."""
-    if not case.whole.total(metrics.DEVICE_IDLE):
-        return
     work = by_label(case.basis, metrics.WORK_SECONDS, "activity")
-    change = (
-        "shardscope.images.deferred on the files' bytes, which decodes them on the GPU: it needs "
-        'shardscope[gpu], and device="cuda" on a shardscope.DataLoader'
-    )
-    size = case.whole.total(metrics.READ_BYTES) / max(case.whole.total(metrics.SAMPLES), 1)
-    if work.get("jpeg_decode", 0.0) > sum(work.get(each, 0.0) for each in _CHEAPER) / 3:
-        yield advise(change)
-    elif case.activity in ("parse", "transform") and size >= _PHOTO_BYTES and not work.get("device_decode"):
-        yield advise(f"if that time goes to decoding JPEGs, {change}")  # other decoders are not timed apart
+    is_much = work.get("jpeg_decode", 0.0) > sum(work.get(each, 0.0) for each in _CHEAPER) / 3
+    if is_much and case.whole.total(metrics.DEVICE_IDLE):
+        yield advise(
+            "shardscope.images.deferred on the files' bytes, which decodes them on the GPU: it needs "
+            'shardscope[gpu], and device="cuda" on a shardscope.DataLoader'
+        )
 
 
 def _less_work(case: Case, part: Part) -> Remark:
