@@ -94,9 +94,9 @@ def sampled_in_stage(thread: int, work: str = "") -> Sampled:
     `in` on a long list, shows at the next of those.
     """
     frames, place = _looked_at(thread)
-    found = sampled(frames)
     if work and not called_by_us(frames):
         return Sampled(work)
+    found = sampled(frames)
     operator = place and users_line(frames) == as_text(frames[:1]) and _operator_before(*place)
     if operator and operator != frames[0][1]:
         return Sampled(f"{found.line}, or the operator in line {operator}")

@@ -57,10 +57,15 @@ class Facts:
         lost = ledger.total(metrics.TRAINER_LOST, cause=cause)
         return worst if sum(each.value for each in worst) >= lost / 2 else []
 
+    @property
+    def first_waits(self) -> float:
+        """The seconds of waiting for the first batches of all passes."""
+        return sum(each.value for each in self.all("first_batch"))
+
     def first_wait(self, ledger: Ledger) -> float:
         """The seconds of waiting for the first batch, if there has been only one pass."""
         setup = self.setup(ledger)
-        return sum(each.value for each in self.all("first_batch")) if setup and setup.passes == 1 else 0.0
+        return self.first_waits if setup and setup.passes == 1 else 0.0
 
     def spell(self, cause: str) -> Spell | None:
         return (

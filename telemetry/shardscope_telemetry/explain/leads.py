@@ -39,8 +39,10 @@ def own_waiting(view: View, facts: Facts) -> Lead:
     of_time = "of the last minute" if view.is_recent else "of the time"
     if found.cause == "none":
         who, now = "the GPU waited for it" if on_device else "the trainer waited", " now" * view.is_recent
-        what = "its first batch" if facts.first_wait(view.ledger) > lost.lost / 2 else ""
-        most = f", most of it on {what or CAUSE_NAMES.get(lost.cause)}" * (lost.share >= NOTICEABLE_SHARE)
+        most = ""
+        if lost.share >= NOTICEABLE_SHARE:
+            is_first = facts.first_wait(view.ledger) > lost.lost / 2
+            most = f", most of it on {'its first batch' if is_first else CAUSE_NAMES[lost.cause]}"
         calm = f"Data is not the bottleneck{now}: {who} {lost.share:.0%} {of_time}{most}."
         return Lead(found, "" if ending(facts.ending) else calm)
     if lost.lost < LEAST_SECONDS:

@@ -91,6 +91,6 @@ def ending(how: Ending | None) -> str:
     """Nothing for a job that has not been seen to end badly."""
     if how and how.outcome == "failed":
         return f"The job failed with {how.error.rstrip('.')}."
-    if how and how.outcome == "killed":
-        return f"The job was ended by {how.signal}." if how.signal else "The job was killed, or froze."
-    return f"The job was ended by {how.signal}." if how and how.outcome == "signal" else ""
+    if how and how.outcome == "killed" and not how.signal:
+        return "The job was killed, or froze."
+    return f"The job was ended by {how.signal}." if how and how.outcome in ("signal", "killed") else ""

@@ -162,8 +162,9 @@ def _headline(outcome: str, subject: RankRecord, records: Sequence[RankRecord]) 
     length = duration(max(end - min(each.started for each in records), 0))
     if outcome == "running":
         return f"The job is running, {length} in."
-    waiter = gave_up(records) or next(iter(awaiting(records)), None)
-    if waiter and outcome in ("signal", "killed") and subject not in awaiting(records):
+    waiting = awaiting(records)
+    waiter = gave_up(records) or next(iter(waiting), None)
+    if waiter and outcome in ("signal", "killed") and subject not in waiting:
         how = "timed out" if waiter.ending.outcome == "failed" else "was waiting"
         return (
             f"The job hung, and ended at {moment(end)}, after {length}: rank {waiter.rank} {how} in a "

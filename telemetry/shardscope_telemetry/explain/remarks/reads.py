@@ -73,7 +73,7 @@ def _read_ahead(case: Case, ledger: Ledger) -> Remarks:
         change += f", for more reads at once{'' if is_latency else ', unless the link is full'}"
         # A pass's first batch waits for one whole read, however many are made at once.
         each = ledger.total(metrics.REQUEST_SECONDS) / max(ledger.total(metrics.STREAMS), 1)
-        firsts = min(each * setup.passes, sum(first.value for first in case.facts.all("first_batch")))
+        firsts = min(each * setup.passes, case.facts.first_waits)
         least = firsts / max(case.view.lost.causes.get("bandwidth", 0.0), firsts, 1e-9)
         yield advise(change, case.if_costing(max(at_once / wanted / too_slow, least), *READING))
     if is_latency:

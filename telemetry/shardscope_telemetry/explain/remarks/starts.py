@@ -55,7 +55,7 @@ def start(case: Case) -> Remarks:
 
 def first_batches(case: Case) -> Remarks:
     facts, waited = case.facts, case.whole.total(metrics.TRAINER_WAIT)
-    first, batches = sum(each.value for each in facts.all("first_batch")), case.whole.total(metrics.BATCHES)
+    first, batches = facts.first_waits, case.whole.total(metrics.BATCHES)
     passes = case.setup.passes - facts.earlier_passes.get(facts.loader(case.whole), 0)
     if not 0 < 0.6 * waited < first:
         return
